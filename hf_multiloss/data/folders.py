@@ -1,0 +1,21 @@
+"""Walks a folder as a person sees it: in order, through links, without hidden files."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yields `top` and every folder under it, each with the names of its files."""
+    for place, folders, files in os.walk(top, followlinks=True):
+        folder = Path(place)
+        folders[:] = sorted(name for name in folders if _is_visible(name) and not _is_loop(folder / name))
+        yield folder, sorted(filter(_is_visible, files))
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def _is_loop(folder: Path) -> bool:
+    return folder.is_symlink() and any(folder.samefile(parent) for parent in folder.absolute().parents)

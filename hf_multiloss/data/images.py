@@ -1,0 +1,128 @@
+"""Finds image files and turns them into the RGB pixels that a viewer shows."""
+
+import io
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.folders import walk
+
+ImageSource = str | os.PathLike[str] | Image.Image | dict[str, Any]
+
+MAX_PIXELS = 150_000_000
+IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+
+_TURN_FOR_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def open_image(source: ImageSource) -> Image.Image:
+    """Returns the image upright, in 8-bit RGB, over white where it is transparent.
+
+    `source` is a path, a PIL image or the `{"bytes", "path"}` of an undecoded `datasets.Image`.
+    An animation gives its first frame. A PIL image is never changed; one that needs nothing done
+    is returned itself.
+    """
+    try:
+        if isinstance(source, Image.Image):
+            return _as_shown(source)
+        with Image.open(_file_of(source)) as image:
+            return _as_shown(image)
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"{_name_of(source)}: {_explain(error)}") from error
+
+
+def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """Returns the files as given and, for each folder, the images anywhere under it, sorted."""
+    found = []
+    for path in map(Path, paths):
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder. Check the path.")
+        found += _images_under(path) if path.is_dir() else [path]
+    return found
+
+
+def _images_under(top: Path) -> list[Path]:
+    images = [
+        folder / name
+        for folder, names in walk(top)
+        for name in names
+        if name.lower().endswith(IMAGE_SUFFIXES)
+    ]
+    if not images:
+        raise InputError(
+            f"{top}: no images in this folder or under it (looked for {', '.join(IMAGE_SUFFIXES)}). "
+            "Give another folder, or the files themselves."
+        )
+    return sorted(images)
+
+
+def _file_of(source: str | os.PathLike[str] | dict[str, Any]) -> Path | io.BytesIO:
+    if not isinstance(source, dict):
+        return Path(source)
+    if source.get("bytes") is None and source.get("path"):
+        return Path(source["path"])
+    return io.BytesIO(source.get("bytes") or b"")
+
+
+def _name_of(source: ImageSource) -> str:
+    if isinstance(source, Image.Image):
+        return getattr(source, "filename", "") or "An image in memory"
+    if isinstance(source, dict):
+        return source.get("path") or "An image in memory"
+    return os.fspath(source)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "no such image file. Check the path."
+    if isinstance(error, Image.DecompressionBombError):
+        return f"the image has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image, or in a format that Pillow cannot read. Save it as JPEG or PNG, or remove it."
+    return f"the image cannot be read ({error}). Replace the file, or remove it."
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image.load()  # Before the orientation is read: loading a TIFF already applies it.
+    # Not `ImageOps.exif_transpose`: it copies upright images, and fails on EXIF that it cannot write back.
+    turn = _TURN_FOR_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    shown = _to_rgb(image if turn is None else image.transpose(turn))
+    if shown is not image:
+        shown.info = {}  # A leftover orientation would be applied a second time.
+    return shown
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scales deep greyscale, which `convert` would clip to white."""
+    levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    # 32-bit modes do not say which level is white: take the smallest usual range that holds the image.
+    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
+    peak = levels.max()
+    white = next((top for top in ranges if peak <= top), peak)
+    if "transparency" in image.info:
+        levels[levels == image.info["transparency"]] = white
+    return Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))

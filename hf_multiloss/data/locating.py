@@ -1,0 +1,72 @@
+"""Finds the image files that an annotation file names."""
+
+import os
+import posixpath
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+
+from hf_multiloss.data.discovery import Annotations, is_annotation_folder
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.folders import walk
+from hf_multiloss.data.rows import listing
+from hf_multiloss.data.splits import split_mentioned
+
+NAMES_TRIED = 50
+
+
+def locate_images(annotations: Annotations) -> tuple[Path, dict[str, str]]:
+    """Returns the folder that the image names start from, and the absolute path of each that exists.
+
+    One folder serves the whole file, so a missing image is never replaced by a namesake elsewhere.
+    """
+    names = _portable(row.image for row in annotations.rows if row.image)
+    folder = _image_folder(annotations, list(names.values()))
+    paths = {name: _join(folder, portable) for name, portable in names.items()}
+    return folder, {name: path for name, path in paths.items() if _is_file(path)}
+
+
+def _portable(names: Iterable[str]) -> dict[str, str]:
+    """Maps names to ones with forward slashes, less the folder that they had on a Windows machine."""
+    portable = {name: name.replace("\\", "/") for name in names}
+    if os.name != "nt" and portable and all(PureWindowsPath(name).drive for name in portable):
+        shared = posixpath.commonprefix(list(portable.values())).rfind("/") + 1
+        return {name: path[shared:] for name, path in portable.items()}
+    return portable
+
+
+def _image_folder(annotations: Annotations, names: list[str]) -> Path:
+    home = annotations.file.parent
+    tried = names[:: len(names) // NAMES_TRIED + 1]
+    if _count_in(home, tried) == len(tried):
+        return home
+    top = home.parent if is_annotation_folder(home) else home
+    counts = {folder: _count_in(folder, tried) for folder, _ in walk(top)}
+    most = max(counts.values(), default=0)
+    if most == 0:
+        return home.parent if _count_in(home.parent, tried) else top
+    best = [folder for folder, count in counts.items() if count == most]
+    if home in best:
+        return home
+    best = [folder for folder in best if _is_named_for(folder.relative_to(top), annotations.split)] or best
+    if len(best) > 1:
+        raise InputError(
+            f"{annotations.file}: its images could be those in any of:\n{listing(best)}\n"
+            "Put the folder into the image names, or move the other folders away."
+        )
+    return best[0]
+
+
+def _is_named_for(folder: Path, split: str | None) -> bool:
+    return split is not None and split_mentioned(str(folder)) == split
+
+
+def _count_in(folder: Path, names: list[str]) -> int:
+    return sum(_is_file(_join(folder, name)) for name in names)
+
+
+def _join(folder: Path, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, name))  # noqa: PTH118 (several times as fast as `Path`)
+
+
+def _is_file(path: str) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (`Path.is_file` raises on a name that is too long)
