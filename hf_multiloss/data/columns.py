@@ -83,7 +83,10 @@ def captions_in(cell: object) -> Sequence[object]:
 
 
 def _unquote(item: str) -> str:
-    return json.loads(item) if item.startswith('"') else ast.literal_eval(item)
+    try:
+        return json.loads(item)
+    except ValueError:
+        return ast.literal_eval(item)
 
 
 def _are_numbered(names: Sequence[str]) -> bool:

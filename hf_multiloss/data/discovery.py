@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from string import digits
 from typing import NamedTuple
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.folders import walk
 from hf_multiloss.data.layouts import READERS, read_rows
 from hf_multiloss.data.rows import NotCaptionsError, Row, listing
-from hf_multiloss.data.splits import split_mentioned
+from hf_multiloss.data.splits import split_called, split_mentioned
 
 # COCO's other annotations hold no captions, and take gigabytes to parse.
 _OTHER_COCO_FILES = ("instances_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
@@ -25,21 +26,15 @@ def read_annotations(source: Path) -> list[Annotations]:
     """Reads the file `source`, or all the annotation files that make up the folder `source`."""
     if not source.is_dir():
         return [Annotations(source, split_mentioned(source.name), read_rows(source))]
-    found, passed_over = [], []
+    found, passed_over = [], {}
     for file in _candidates(source):
-        split = _split_of(file.relative_to(source))
         try:
-            found.append(Annotations(file, split, read_rows(file)))
+            found.append(Annotations(file, _split_of(file, source), read_rows(file)))
         except NotCaptionsError as error:
-            passed_over.append((file, split, error))
+            passed_over[file] = error
     if not found:
-        raise _nothing_found(source, [error for _, _, error in passed_over])
-    covered = {annotations.split for annotations in found}
-    for file, split, reason in passed_over:
-        # Passing over these would lose a part of the dataset without a word.
-        lost_split = split is not None and not covered & {split, None}
-        if lost_split or (_is_metadata(file) and all(other.file.parent != file.parent for other in found)):
-            raise reason
+        raise _nothing_found(source, list(passed_over.values()))
+    _refuse_lost_parts(source, found, passed_over)
     _refuse_rivals(source, found)
     return found
 
@@ -50,7 +45,8 @@ def is_annotation_folder(folder: Path) -> bool:
 
 def _candidates(top: Path) -> Iterator[Path]:
     for folder, names in walk(top):
-        any_name = folder == top or is_annotation_folder(folder) or split_mentioned(folder.name)
+        # Elsewhere only metadata counts: a run's predictions, kept beside the data, look like captions.
+        any_name = folder == top or is_annotation_folder(folder) or split_called(folder.name.rstrip(digits))
         for name in names:
             if name.lower().endswith(tuple(READERS)) and not name.startswith(_OTHER_COCO_FILES):
                 file = folder / name
@@ -62,8 +58,8 @@ def _is_metadata(file: Path) -> bool:
     return file.stem.lower() == "metadata" and file.suffix.lower() != ".json"
 
 
-def _split_of(relative: Path) -> str | None:
-    return next(filter(None, map(split_mentioned, reversed(relative.parts))), None)
+def _split_of(file: Path, top: Path) -> str | None:
+    return next(filter(None, map(split_mentioned, reversed(file.relative_to(top).parts))), None)
 
 
 def _nothing_found(folder: Path, reasons: list[NotCaptionsError]) -> InputError:
@@ -74,6 +70,19 @@ def _nothing_found(folder: Path, reasons: list[NotCaptionsError]) -> InputError:
         "or give a Karpathy or COCO JSON file."
     )
     return InputError(f"{message} Passed over:\n{listing(reasons)}" if reasons else message)
+
+
+def _refuse_lost_parts(
+    folder: Path, found: list[Annotations], passed_over: dict[Path, NotCaptionsError]
+) -> None:
+    """A file may be passed over unless its name promises a part of the data that no other file gives."""
+    homes = {part.file.parent for part in found}
+    stated = {row.split or part.split or "train" for part in found for row in part.rows}
+    splits = set(map(split_called, stated))
+    for file, reason in passed_over.items():
+        split = _split_of(file, folder) or ("train" if "caption" in file.name.lower() else None)
+        if (split and split not in splits) or (_is_metadata(file) and file.parent not in homes):
+            raise InputError(f"{reason} To do without this file, move it out of {folder}.")
 
 
 def _refuse_rivals(folder: Path, found: list[Annotations]) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ def open_image(source: ImageSource) -> Image.Image:
     An animation gives its first frame. A PIL image is never changed; one that needs nothing done
     is returned itself.
     """
+    if not isinstance(source, str | os.PathLike | Image.Image | dict):
+        raise InputError(f"{source!r:.60} is not an image. Give a path or a PIL image.")
     try:
         if isinstance(source, Image.Image):
             return _as_shown(source)
@@ -100,11 +103,18 @@ def _as_shown(image: Image.Image) -> Image.Image:
         raise Image.DecompressionBombError
     image.load()  # Before the orientation is read: loading a TIFF already applies it.
     # Not `ImageOps.exif_transpose`: it copies upright images, and fails on EXIF that it cannot write back.
-    turn = _TURN_FOR_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = _TURN_FOR_ORIENTATION.get(_orientation_of(image))
     shown = _to_rgb(image if turn is None else image.transpose(turn))
     if shown is not image:
         shown.info = {}  # A leftover orientation would be applied a second time.
     return shown
+
+
+def _orientation_of(image: Image.Image) -> int:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):
+        return 1  # Viewers show an image with broken EXIF as it is stored.
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -72,7 +72,10 @@ def _coco_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
     for place, annotation in _entries(file, document, "annotations"):
         key = as_text(annotation.get("image_id"))
         captioned.add(key)
-        yield Row(place, images[key].image if key in images else "", [annotation.get("caption")])
+        if key in images:
+            yield Row(place, images[key].image, [annotation.get("caption")])
+        else:
+            yield Row(f'{place}, whose image_id "{key}" is not in "images"', "", [annotation.get("caption")])
     yield from (row for key, row in images.items() if key not in captioned)
 
 

@@ -43,22 +43,25 @@ def _is_hub_name(source: str) -> bool:
 
 
 def _load_from_disk(source: Path) -> DatasetDict:
-    records = Records()
-    for annotations in read_annotations(source):
-        _add_rows(records, annotations)
-    by_split = records.captions_by_split(source)
     root = _dataset_root(source)
-    return DatasetDict({split: _to_dataset(by_split[split], root) for split in SPLITS if split in by_split})
+    records, image_ids = Records(), {}
+    for annotations in read_annotations(source):
+        folder, paths = locate_images(annotations)
+        _add_rows(records, annotations, folder, paths)
+        image_ids.update({path: _image_id(name, path, root) for name, path in paths.items()})
+    by_split = records.captions_by_split(source)
+    return DatasetDict(
+        {split: _to_dataset(by_split[split], image_ids) for split in SPLITS if split in by_split}
+    )
 
 
-def _add_rows(records: Records, annotations: Annotations) -> None:
-    folder, paths = locate_images(annotations)
+def _add_rows(records: Records, annotations: Annotations, folder: Path, paths: dict[str, str]) -> None:
     inside = f"{folder}{os.sep}"
     missing = set()
     for row in annotations.rows:
         path = paths.get(row.image, "")
         if not row.image:
-            records.report(row, "no image is named")
+            records.report(row, "no image file is named")
         elif not path and row.image not in missing:
             missing.add(row.image)
             records.report(row, f'no file "{row.image}" under {inside}')
@@ -67,7 +70,9 @@ def _add_rows(records: Records, annotations: Annotations) -> None:
 
 def _split_of_image(path: str, inside: str) -> str:
     """One table may list the images of `train/` and `test/`."""
-    *folders, _ = path.removeprefix(inside).split(os.sep) if path.startswith(inside) else [""]  # noqa: PTH206
+    if not path.startswith(inside):
+        return "train"
+    folders = path.removeprefix(inside).replace(os.sep, "/").split("/")[:-1]
     return next(filter(None, map(split_called, folders)), "train")
 
 
@@ -77,7 +82,14 @@ def _dataset_root(source: Path) -> Path:
     return folder.parent if is_annotation_folder(folder) or split_called(folder.name) else folder
 
 
-def _to_dataset(captions: dict[str, list[str]], root: Path) -> Dataset:
-    image_ids = [os.path.relpath(path, root).replace(os.sep, "/") for path in captions]
-    columns = {"image": list(captions), "captions": list(captions.values()), "image_id": image_ids}
-    return Dataset.from_dict(columns, _FEATURES)
+def _image_id(name: str, path: str, root: Path) -> str:
+    """The path from the dataset's root, unless the image lies at a fixed place outside it."""
+    relative = os.path.relpath(path, root).replace(os.sep, "/")
+    return path if relative.startswith("../") and Path(name).is_absolute() else relative
+
+
+def _to_dataset(captions: dict[str, list[str]], image_ids: dict[str, str]) -> Dataset:
+    ids = [image_ids[path] for path in captions]
+    return Dataset.from_dict(
+        {"image": list(captions), "captions": list(captions.values()), "image_id": ids}, _FEATURES
+    )

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
@@ -21,8 +22,7 @@ def locate_images(annotations: Annotations) -> tuple[Path, dict[str, str]]:
     """
     names = _portable(row.image for row in annotations.rows if row.image)
     folder = _image_folder(annotations, list(names.values()))
-    paths = {name: _join(folder, portable) for name, portable in names.items()}
-    return folder, {name: path for name, path in paths.items() if _is_file(path)}
+    return folder, {name: path for name, portable in names.items() if (path := _find(folder, portable))}
 
 
 def _portable(names: Iterable[str]) -> dict[str, str]:
@@ -37,17 +37,16 @@ def _portable(names: Iterable[str]) -> dict[str, str]:
 def _image_folder(annotations: Annotations, names: list[str]) -> Path:
     home = annotations.file.parent
     tried = names[:: len(names) // NAMES_TRIED + 1]
-    if _count_in(home, tried) == len(tried):
+    if _count_in(home, tried) > len(tried) / 2:
         return home
     top = home.parent if is_annotation_folder(home) else home
-    counts = {folder: _count_in(folder, tried) for folder, _ in walk(top)}
+    counts = {folder: _count_in(folder, tried) for folder in _folders_for(annotations.split, top)}
     most = max(counts.values(), default=0)
     if most == 0:
         return home.parent if _count_in(home.parent, tried) else top
     best = [folder for folder, count in counts.items() if count == most]
     if home in best:
         return home
-    best = [folder for folder in best if _is_named_for(folder.relative_to(top), annotations.split)] or best
     if len(best) > 1:
         raise InputError(
             f"{annotations.file}: its images could be those in any of:\n{listing(best)}\n"
@@ -56,17 +55,23 @@ def _image_folder(annotations: Annotations, names: list[str]) -> Path:
     return best[0]
 
 
-def _is_named_for(folder: Path, split: str | None) -> bool:
-    return split is not None and split_mentioned(str(folder)) == split
+def _folders_for(split: str | None, top: Path) -> list[Path]:
+    """`top` and the folders under it, less those of other splits if this split has one of its own."""
+    split_of = {folder: split_mentioned(str(folder.relative_to(top))) for folder, _ in walk(top)}
+    if split is None or split not in split_of.values():
+        return list(split_of)
+    return [folder for folder, mentioned in split_of.items() if mentioned in (split, None)]
 
 
 def _count_in(folder: Path, names: list[str]) -> int:
-    return sum(_is_file(_join(folder, name)) for name in names)
+    return sum(_find(folder, name) is not None for name in names)
 
 
-def _join(folder: Path, name: str) -> str:
-    return os.path.normpath(os.path.join(folder, name))  # noqa: PTH118 (several times as fast as `Path`)
-
-
-def _is_file(path: str) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113 (`Path.is_file` raises on a name that is too long)
+def _find(folder: Path, name: str) -> str | None:
+    # macOS writes an accent as a character of its own; other systems tell the two spellings apart.
+    for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+        # `os.path` is several times as fast as `Path`, and does not raise on a name that is too long.
+        path = os.path.normpath(os.path.join(folder, spelling))  # noqa: PTH118
+        if os.path.isfile(path):  # noqa: PTH113
+            return path
+    return None

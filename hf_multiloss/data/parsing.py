@@ -12,9 +12,11 @@ import charset_normalizer
 
 from hf_multiloss.data.errors import InputError
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "gb18030"]
+# Unicode only: allowed to guess among code pages, the library garbles some files, valid UTF-8 among them.
+ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 DELIMITERS = ",;\t|"
 MAX_LINES_ABOVE_HEADER = 50
+MAX_HEADER_LENGTH = 10_000
 
 # Numbers stay as written, so that a caption 3.50 keeps its zero and the id 7 equals the id "7".
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
@@ -23,14 +25,18 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _
 def read_text(file: Path) -> str:
     """The file's text, with every kind of line end as a line feed."""
     try:
-        decoded = charset_normalizer.from_path(
-            file, cp_isolation=ENCODINGS, preemptive_behaviour=False
-        ).best()
+        decoded = charset_normalizer.from_path(file, cp_isolation=ENCODINGS).best()
     except OSError as error:
         raise InputError(f"{file}: cannot be read ({error.strerror}). Check the file.") from error
     if decoded is None:
-        raise InputError(f"{file}: not text in a known encoding. Save it as UTF-8.")
-    return str(decoded).replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(
+            f"{file}: the encoding is not UTF-8 or UTF-16, and a guess could garble the captions. "
+            'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
+        )
+    text = str(decoded).replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise InputError(f"{file}: the file is empty. Export it again, or remove it.")
+    return text
 
 
 def read_json(file: Path) -> Any:
@@ -58,12 +64,14 @@ def read_delimited(
     lines = io.StringIO(read_text(file))
     top = islice(lines, MAX_LINES_ABOVE_HEADER + 1)
     choices = [
-        (next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)), delimiter, number)
+        (
+            next(csv.reader([line[:MAX_HEADER_LENGTH]], delimiter=delimiter, skipinitialspace=True)),
+            delimiter,
+            number,
+        )
         for number, line in enumerate(top, start=1)
         for delimiter in DELIMITERS
     ]
-    if not choices:
-        return [], iter(())
     header, delimiter, number = max(choices, key=lambda choice: (header_score(choice[0]), len(choice[0]) > 1))
     lines.seek(0)
     rows = csv.reader(islice(lines, number, None), delimiter=delimiter, skipinitialspace=True, strict=True)

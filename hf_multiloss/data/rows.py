@@ -1,5 +1,6 @@
 """What every layout is read into, and how rows become one record per image."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.splits import split_called
 
 MAX_LISTED = 10
+
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class NotCaptionsError(InputError):
@@ -37,7 +40,7 @@ class Records:
         captions = self._captions.setdefault(split or default_split, {}).setdefault(image, [])
         for caption in row.captions or [None]:
             if fault := _fault_of(caption):
-                self.report(row, f'{fault} for "{row.image}"')
+                self.report(row, f'{fault} for "{row.image}"' if row.image else fault)
             else:
                 captions.append(str(caption).strip())
 
@@ -48,7 +51,10 @@ class Records:
         """Returns split -> image -> captions, or raises with all that was reported."""
         if self._problems:
             count = f"{len(self._problems):,} problem{'s' * (len(self._problems) > 1)}"
-            raise InputError(f"{source} has {count}:\n{listing(self._problems)}\nFix or remove these rows.")
+            raise InputError(
+                f"{source} has {count}:\n{listing(self._problems)}\n"
+                "Add what is missing, or fix or remove these rows."
+            )
         if not self._captions:
             raise InputError(f"{source}: no rows. Add one for each image, with its name and caption.")
         return self._captions
@@ -68,4 +74,6 @@ def _fault_of(caption: object) -> str | None:
         return "empty caption"
     if isinstance(caption, bool) or not isinstance(caption, str | int | float):
         return f"a caption that is not text ({caption!r:.60})"
+    if _LONE_SURROGATE.search(str(caption)):
+        return "a caption cut in the middle of a character"
     return None
