@@ -1,0 +1,87 @@
+import io
+
+import datasets
+import pytest
+from datasets import Dataset, Image
+from PIL import Image as PillowImage
+
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.images import open_image
+from hf_multiloss.data.loading import load_image_text
+from hf_multiloss.data.splits import hold_out
+
+RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Stands in for the Hub: every name loads the Parquet files of a local folder."""
+
+    def write(**splits):
+        files = {split: str(tmp_path / f"{split}.parquet") for split in splits}
+        for split, table in splits.items():
+            table.to_parquet(files[split])
+        parts = datasets.DatasetDict.from_parquet(files, cache_dir=str(tmp_path / "cache"))
+        monkeypatch.setattr(datasets, "load_dataset", lambda name: parts)
+
+    return write
+
+
+def stored(colour):
+    buffer = io.BytesIO()
+    PillowImage.new("RGB", (2, 2), colour).save(buffer, "PNG")
+    return {"bytes": buffer.getvalue(), "path": "same-name.png"}
+
+
+def table(colours, **columns):
+    photos = [colour and stored(colour) for colour in colours]
+    return Dataset.from_dict({"photo": photos, **columns}).cast_column("photo", Image())
+
+
+def captions_by_colour(records):
+    return {open_image(record["image"]).getpixel((0, 0)): record["captions"] for record in records}
+
+
+def test_rows_of_one_image_merge_and_images_stay_undecoded(publish):
+    publish(train=table([RED, BLUE, RED], text=["a", "b", "c"]), dev=table([GREEN, RED], text=["d", "e"]))
+    data = load_image_text("someone/colours")
+    assert captions_by_colour(data["train"]) == {RED: ["a", "c"], BLUE: ["b"]}
+    assert captions_by_colour(data["validation"]) == {GREEN: ["d"], RED: ["e"]}
+    assert data["train"].column_names == ["image", "captions", "image_id"]
+    assert data["train"][0]["image"] == stored(RED)
+    (red, blue), (green, red_again) = data["train"]["image_id"], data["validation"]["image_id"]
+    assert red == red_again
+    assert len({red, green, blue}) == 3
+    assert [len(part) for part in hold_out(data["train"], seed=0)] == [1, 1]
+
+
+def test_a_split_column_overrides_the_name_of_the_part(publish):
+    publish(test=table([RED, BLUE], caption=[["a", "b"], ["c"]], split=["train", "val"]))
+    data = load_image_text("someone/colours")
+    assert {split: captions_by_colour(records) for split, records in data.items()} == {
+        "train": {RED: ["a", "b"]},
+        "validation": {BLUE: ["c"]},
+    }
+
+
+def test_missing_images_and_captions_are_listed(publish):
+    publish(train=table([RED, None], text=["", "b"]))
+    with pytest.raises(InputError, match=r"(?s)train\[0\]: empty caption.*train\[1\]: no image"):
+        load_image_text("someone/colours")
+
+
+def test_a_dataset_of_links_is_refused(publish):
+    publish(train=Dataset.from_dict({"image": ["a.jpg"], "text": ["a"]}))
+    with pytest.raises(InputError, match=r"none of the columns \(image, text\) holds images"):
+        load_image_text("someone/links")
+
+
+def test_a_name_that_is_nowhere_gives_both_reasons():
+    with pytest.raises(InputError, match=r"no such file or folder, and .* Hub dataset \(.*Offline"):
+        load_image_text("someone/nothing")
