@@ -1,0 +1,43 @@
+"""Fine-tune BLIP with weighted contrastive, matching and language-modelling losses."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hf_multiloss.data.collator import ImageTextCollator as ImageTextCollator
+    from hf_multiloss.data.errors import InputError as InputError
+    from hf_multiloss.data.loading import load_image_text as load_image_text
+    from hf_multiloss.evaluation.caption_metrics import CaptionMetrics as CaptionMetrics
+    from hf_multiloss.inference.predictor import Predictor as Predictor
+    from hf_multiloss.losses.contrastive import ContrastiveLoss as ContrastiveLoss
+    from hf_multiloss.losses.language_modeling import LanguageModelingLoss as LanguageModelingLoss
+    from hf_multiloss.losses.matching import MatchingLoss as MatchingLoss
+    from hf_multiloss.models.blip import MultiLossBlip as MultiLossBlip
+    from hf_multiloss.objective.features import Features as Features
+    from hf_multiloss.objective.loss import Loss as Loss
+    from hf_multiloss.training.arguments import MultiLossArguments as MultiLossArguments
+    from hf_multiloss.training.trainer import MultiLossTrainer as MultiLossTrainer
+
+# Imported on first use: `--help` should not wait for torch, nor the trainer need `datasets` or `evaluate`.
+_MODULES = {
+    "CaptionMetrics": "evaluation.caption_metrics",
+    "ContrastiveLoss": "losses.contrastive",
+    "Features": "objective.features",
+    "ImageTextCollator": "data.collator",
+    "InputError": "data.errors",
+    "LanguageModelingLoss": "losses.language_modeling",
+    "Loss": "objective.loss",
+    "MatchingLoss": "losses.matching",
+    "MultiLossArguments": "training.arguments",
+    "MultiLossBlip": "models.blip",
+    "MultiLossTrainer": "training.trainer",
+    "Predictor": "inference.predictor",
+    "load_image_text": "data.loading",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

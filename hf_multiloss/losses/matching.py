@@ -1,0 +1,53 @@
+"""Image-text matching loss (ITM)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_multiloss.losses.contrastive import ContrastiveLoss
+from hf_multiloss.objective.features import Features
+from hf_multiloss.objective.loss import Loss, check_share
+
+
+class MatchingLoss(Loss):
+    """Tells matching pairs from hard negatives, as in BLIP (Li et al. 2022).
+
+    Each pair gives up to three rows: itself, its image with a negative text, and its text with a negative
+    image. Negatives come from the whole step, in proportion to the softmax of the contrastive loss's
+    similarities, or uniformly when that loss is off. The loss is the mean over the step's rows.
+    """
+
+    parts = frozenset({"text_encoder", "itm_head"})
+
+    def __init__(self, weight: float = 1.0, label_smoothing: float = 0.0) -> None:
+        super().__init__(weight)
+        self.label_smoothing = check_share("The matching loss's label smoothing", label_smoothing)
+
+    def forward(self, features: Features) -> Tensor:
+        images, texts = self.draw_rows(features)
+        logits, rows = features.matches(images, texts)
+        labels = features.step.positives[images[rows], texts[rows]].long().to(features.device)
+        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)
+        return features.mean(losses, over=len(images))
+
+    @torch.no_grad()
+    def draw_rows(self, features: Features) -> tuple[Tensor, Tensor]:
+        """For each of the step's rows, the pair that gives its image and the pair that gives its text."""
+        positives = features.step.positives
+        contrastive = [loss for loss in features.losses.values() if isinstance(loss, ContrastiveLoss)]
+        logits = contrastive[0].similarities(features).cpu() if contrastive else torch.zeros(positives.shape)
+        generator = features.generator("negatives")
+        images, negative_texts = draw_negatives(logits, positives, generator)
+        texts, negative_images = draw_negatives(logits.T, positives.T, generator)
+        pairs = torch.arange(len(positives))
+        return torch.cat([pairs, images, negative_images]), torch.cat([pairs, negative_texts, texts])
+
+
+def draw_negatives(logits: Tensor, positives: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The rows that have a negative, and for each a column drawn from the softmax over its negatives."""
+    rows = (~positives).any(1).nonzero().squeeze(1)
+    # Masked before the softmax, or a peaked positive leaves the negatives no probability at all.
+    # An fp16 overflow must reach the gradient scaler, which skips the step, and not stop the draw.
+    finite = logits.nan_to_num(0.0, 0.0, 0.0)
+    chances = finite.masked_fill(positives, -torch.inf)[rows].softmax(1)
+    return rows, torch.multinomial(chances, 1, generator=generator).squeeze(1)

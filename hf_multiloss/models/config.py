@@ -1,0 +1,47 @@
+"""A stock BLIP config, plus a record of what the stock layout has no place for."""
+
+from typing import Any
+
+from transformers import BlipConfig
+
+from hf_multiloss.data.errors import InputError
+
+CAPTIONER = "BlipForConditionalGeneration"
+RETRIEVER = "BlipForImageTextRetrieval"
+ANSWERER = "BlipForQuestionAnswering"
+
+# The children, besides the vision tower, that each stock class has.
+LAYOUTS = {
+    CAPTIONER: ["text_decoder"],
+    RETRIEVER: ["text_encoder", "vision_proj", "text_proj", "itm_head"],
+    ANSWERER: ["text_encoder", "text_decoder"],
+}
+FORMAT_VERSION = 1
+
+
+class MultiLossConfig(BlipConfig):
+    """
+    Its `multiloss` entry holds:
+
+    - `layout`: the stock class that opens the checkpoint; written as `architectures`
+    - `parts`: the children that it holds besides the vision tower
+    - `shared_text`: whether encoder and decoder share all but self-attention
+    - `loss_state`: shape and type of each tensor that belongs to a loss
+    - `prompt`: the text that every caption was trained to follow
+    """
+
+    def __post_init__(self, **options: Any) -> None:
+        saved = options.pop("multiloss", None) or {}
+        super().__post_init__(**options)
+        layout = (self.architectures or [CAPTIONER])[0]
+        if layout not in LAYOUTS:
+            raise InputError(f"The checkpoint is a {layout}. Use a {', a '.join(LAYOUTS)} checkpoint.")
+        if saved.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+            raise InputError("The checkpoint was saved by a later release. Upgrade hf_multiloss.")
+        defaults = {"parts": LAYOUTS[layout], "shared_text": False, "loss_state": {}, "prompt": ""}
+        self.multiloss: dict[str, Any] = defaults | saved | {"format": FORMAT_VERSION, "layout": layout}
+
+    def to_dict(self) -> dict[str, Any]:
+        # `save_pretrained` would write our class's name, which stock code cannot look up.
+        entries = super().to_dict()
+        return entries | {"architectures": [entries["multiloss"].pop("layout")]}

@@ -1,0 +1,52 @@
+"""Clear errors for a checkpoint that cannot be used."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoProcessor, PreTrainedConfig
+
+from hf_multiloss.data.errors import InputError
+
+LOCATING_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+ADVICE = "Give the folder or Hub name of a BLIP checkpoint, such as Salesforce/blip-image-captioning-large."
+
+
+@contextmanager
+def opening(what: str, name: str | os.PathLike) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(f'Cannot open the {what} of "{name}": {cause}. {ADVICE}') from error
+
+
+def check_is_blip(name: str | os.PathLike, options: Mapping[str, Any]) -> None:
+    locating = {key: options[key] for key in LOCATING_OPTIONS if key in options}
+    with opening("config", name):
+        kind = PreTrainedConfig.get_config_dict(name, **locating)[0].get("model_type")
+    if kind != "blip":
+        found = f'a "{kind}" model' if kind else "no model config"
+        raise InputError(f'"{name}" holds {found}, not BLIP. {ADVICE}')
+
+
+def check_nothing_is_missing(name: str | os.PathLike, missing: Collection[str]) -> None:
+    if missing:
+        raise InputError(
+            f'"{name}" lacks {len(missing)} weights that its config promises, such as {min(missing)}. '
+            "Copy or download it again."
+        )
+
+
+def load_processor(name: str | os.PathLike) -> Any:
+    with opening("processor", name):
+        processor = AutoProcessor.from_pretrained(name)
+    if not hasattr(processor, "image_processor") or processor.tokenizer.vocab_size <= len(
+        processor.tokenizer.all_special_ids
+    ):
+        raise InputError(f'"{name}" lacks its tokenizer or image processor. Save the processor there too.')
+    return processor

@@ -1,0 +1,27 @@
+"""Presents the decoder to `GenerationMixin`, which does the beam search and the sampling."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import BlipTextConfig, Cache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from hf_multiloss.models.text import EncodedImages, TextDecoder
+
+
+class CaptionSearch(PreTrainedModel, GenerationMixin):
+    """Lives for one `generate` call. The images are not among its inputs, so no beam copies them."""
+
+    config_class = BlipTextConfig
+
+    def __init__(
+        self, config: BlipTextConfig, decoder: TextDecoder, images: EncodedImages, settings: GenerationConfig
+    ) -> None:
+        super().__init__(config)
+        self.text_decoder = decoder
+        self.generation_config = settings
+        self._images = images.seen_by(decoder.bert)
+
+    def forward(self, input_ids: Tensor, cache: Cache | None = None, **_: Any) -> CausalLMOutputWithPast:
+        logits = self.text_decoder.next_logits(input_ids, self._images, cache)
+        return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)

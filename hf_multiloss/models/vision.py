@@ -1,0 +1,83 @@
+"""BLIP's vision transformer, with fused attention, under the stock weight names."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import BlipVisionConfig
+from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from hf_multiloss.models.linear import Linear
+
+
+class VisionEmbeddings(nn.Module):
+    def __init__(self, config: BlipVisionConfig) -> None:
+        super().__init__()
+        width, patches = config.hidden_size, (config.image_size // config.patch_size) ** 2
+        self.class_embedding = nn.Parameter(torch.empty(1, 1, width))
+        self.position_embedding = nn.Parameter(torch.empty(1, 1 + patches, width))
+        self.patch_embedding = nn.Conv2d(3, width, config.patch_size, stride=config.patch_size)
+
+    def positions(self, rows: int, columns: int) -> Tensor:
+        """The position table, interpolated to a grid of patches."""
+        table = self.position_embedding
+        side = math.isqrt(table.shape[1] - 1)
+        if (rows, columns) == (side, side):
+            return table
+        grid = table[:, 1:].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        resized = F.interpolate(grid.float(), (rows, columns), mode="bicubic").to(table.dtype)
+        return torch.cat([table[:, :1], resized.flatten(2).mT], 1)
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        patches = self.patch_embedding(pixel_values.to(self.patch_embedding.weight.dtype))
+        tokens = torch.cat([self.class_embedding.expand(len(patches), -1, -1), patches.flatten(2).mT], 1)
+        return tokens + self.positions(*patches.shape[2:])
+
+
+class VisionAttention(nn.Module):
+    def __init__(self, config: BlipVisionConfig) -> None:
+        super().__init__()
+        self.heads = config.num_attention_heads
+        self.dropout = config.attention_dropout
+        self.qkv = Linear(config.hidden_size, 3 * config.hidden_size)
+        self.projection = Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        split = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        queries, keys, values = (part.transpose(1, 2) for part in split)
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
+        return self.projection(mixed.transpose(1, 2).flatten(2))
+
+
+class VisionLayer(GradientCheckpointingLayer):
+    def __init__(self, config: BlipVisionConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.layer_norm1 = nn.LayerNorm(width, config.layer_norm_eps)
+        self.self_attn = VisionAttention(config)
+        self.layer_norm2 = nn.LayerNorm(width, config.layer_norm_eps)
+        self.mlp = nn.Sequential()
+        self.mlp.add_module("fc1", Linear(width, config.intermediate_size))
+        self.mlp.add_module("activation", ACT2FN[config.hidden_act])
+        self.mlp.add_module("fc2", Linear(config.intermediate_size, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = tokens + self.self_attn(self.layer_norm1(tokens))
+        return tokens + self.mlp(self.layer_norm2(tokens))
+
+
+class VisionTower(nn.Module):
+    """(images, 3, height, width) to (images, 1 + patches, width), with `[CLS]` first."""
+
+    def __init__(self, config: BlipVisionConfig) -> None:
+        super().__init__()
+        self.embeddings = VisionEmbeddings(config)
+        layers = nn.Sequential(*(VisionLayer(config) for _ in range(config.num_hidden_layers)))
+        self.encoder = nn.ModuleDict({"layers": layers})
+        self.post_layernorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.post_layernorm(self.encoder["layers"](self.embeddings(pixel_values)))

@@ -1,0 +1,175 @@
+"""What a loss can ask about a micro-batch and its step. Each feature is computed on demand, once."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_multiloss.data.keys import stable_key
+from hf_multiloss.objective.gradients import with_gradient_of
+from hf_multiloss.objective.step import Batch, Place
+from hf_multiloss.objective.towers import Towers
+
+# ITM needs three rows per pair on average, but one image can be the negative of every text in the step.
+MATCH_ROWS_PER_PAIR = 4
+
+
+class TokenPredictions(NamedTuple):
+    logits: Tensor  # (targets, vocabulary)
+    targets: Tensor  # (targets,)
+
+
+class Matches(NamedTuple):
+    logits: Tensor  # (scored, 2)
+    rows: Tensor  # (scored,) which of the rows asked for were scored here; on the CPU
+
+
+class Features:
+    """Features of one micro-batch. Those named `step_...` cover the whole optimizer step.
+
+    Attributes:
+        batch: The collator's output.
+        step: Ids, tokens and counts of the whole step.
+        losses: The active losses, by name.
+    """
+
+    def __init__(
+        self, towers: Towers, batch: Batch, place: Place, losses: Mapping[str, nn.Module], images: Any = None
+    ) -> None:
+        self.batch = batch
+        self.step = place.step
+        self.losses = losses
+        self.device = batch["input_ids"].device
+        self.for_whole_step = False  # whether the loss now running declared `whole_step`
+        self._towers = towers
+        self._place = place
+        self._images = images
+
+    @property
+    def image_of_text(self) -> Tensor:
+        """(texts,) the row of each text's image."""
+        return self.batch["image_of_text"]
+
+    @property
+    def images(self) -> Any:
+        """The vision tower's output."""
+        if self._images is None:
+            with self._replayable("images"):
+                self._images = self._towers.encode_images(self.batch["pixel_values"])
+        return self._images
+
+    @cached_property
+    def image_embeds(self) -> Tensor:
+        """(images, dim), of unit length, in fp32."""
+        return F.normalize(self._towers.project_images(self.images, self.step.head_reach).float(), dim=-1)
+
+    @cached_property
+    def text_embeds(self) -> Tensor:
+        """(texts, dim), of unit length, in fp32."""
+        with self._replayable("texts"):
+            projected = self._towers.project_texts(*self._texts, self.step.head_reach)
+        return F.normalize(projected.float(), dim=-1)
+
+    @property
+    def pair_embeds(self) -> dict[str, Tensor]:
+        """Both embeddings with one row per pair: what a micro-batch gives to the step."""
+        return {"images": self.image_embeds[self.image_of_text], "texts": self.text_embeds}
+
+    @property
+    def step_image_embeds(self) -> Tensor:
+        """(pairs of the step, dim). An image with five texts stands five times."""
+        return self._step_embeds("images")
+
+    @property
+    def step_text_embeds(self) -> Tensor:
+        """(pairs of the step, dim)."""
+        return self._step_embeds("texts")
+
+    @cached_property
+    def next_tokens(self) -> TokenPredictions:
+        """The decoder's prediction of each caption token, `[SEP]` included; no padding, no prompt."""
+        input_ids, mask = self._texts
+        images = self.images
+        with self._replayable("tokens"):
+            logits = self._towers.token_logits(
+                images, input_ids, mask, self.image_of_text, self.batch["prompt_ids"]
+            )
+        return TokenPredictions(logits, input_ids[:, 1:][mask[:, 1:]])
+
+    def matches(self, image_pairs: Tensor, text_pairs: Tensor) -> Matches:
+        """Scores row i: the image of the step's pair `image_pairs[i]` with the text of `text_pairs[i]`.
+
+        Every micro-batch asks for the same rows and scores those whose image it holds, so patch features
+        never travel. Rows that are the same are computed once.
+        """
+        step = self.step
+        slots = step.slot_of_pair[image_pairs]
+        rows = (slots == self._place.slot).nonzero().squeeze(1)
+        # The same number of chunks everywhere, since ZeRO-3 needs every process to make the same calls.
+        room = MATCH_ROWS_PER_PAIR * int(step.slot_of_pair.bincount().max())
+        chunks = math.ceil(int(slots.bincount().max()) / room)
+
+        pair_of_text = torch.empty_like(step.text_ids).scatter_reduce(
+            0, step.text_ids, torch.arange(len(step.text_ids)), "amin", include_self=False
+        )
+        asked = torch.stack([step.image_rows[image_pairs], pair_of_text[step.text_ids[text_pairs]]], 1)
+        distinct, copies = asked[rows].unique(dim=0, return_inverse=True)
+        distinct = F.pad(distinct, (0, 0, 0, max(0, chunks - len(distinct))))  # no chunk may be empty
+
+        inputs = (tensor.to(self.device) for tensor in (*step.texts(distinct[:, 1]), distinct[:, 0]))
+        input_ids, mask, image_of_text = inputs
+        images = self.images
+        with self._replayable("matches"):
+            logits = self._towers.match_logits(
+                images, input_ids, mask, image_of_text, step.head_reach, chunks
+            )
+        return Matches(logits[copies.to(self.device)].float(), rows)
+
+    def mean(self, values: Tensor, over: Literal["pairs", "images", "tokens"] | int = "pairs") -> Tensor:
+        """This micro-batch's part of a mean over the step: its sum, divided by the step's count."""
+        if self.for_whole_step:
+            raise TypeError("A loss with `whole_step = True` sees the whole step: use `values.mean()`.")
+        count = self.step.counts[over] if isinstance(over, str) else over
+        return values.float().sum() * (1 / count if self._place.pairs else 0.0)
+
+    def generator(self, purpose: str) -> torch.Generator:
+        """A CPU generator that gives the same numbers in all of the step's micro-batches."""
+        return torch.Generator().manual_seed(stable_key(self.step.seed, purpose))
+
+    @property
+    def _texts(self) -> tuple[Tensor, Tensor]:
+        return self.batch["input_ids"], self.batch["attention_mask"].bool()
+
+    def _step_embeds(self, name: str) -> Tensor:
+        """The step's table, with the gradient of this micro-batch's rows.
+
+        Each micro-batch computes a whole-step loss in full, so its rows get their complete gradient and
+        none has to cross processes. The objective then divides that loss by the number of micro-batches,
+        which counts its value and its own parameters once; the scale here undoes that for the rows.
+        """
+        if torch.is_grad_enabled() and not self.for_whole_step:
+            raise TypeError("Set `whole_step = True` on a loss that reads the step's embeddings.")
+        if name not in self.step.embeddings:
+            if len(self.step.places) > 1:
+                raise TypeError("The step's embeddings exist only if some loss sets `whole_step = True`.")
+            self.step.share(name, [self.pair_embeds[name]])
+        table, span = self.step.embeddings[name], self._place.span
+        if not torch.is_grad_enabled():
+            return table
+        mine = with_gradient_of(
+            table[span], self.pair_embeds[name][: self._place.pairs], len(self.step.spans)
+        )
+        return torch.cat([table[: span.start], mine, table[span.stop :]])
+
+    @contextmanager
+    def _replayable(self, feature: str) -> Iterator[None]:
+        """Gives a feature the same dropout in every pass over this micro-batch, whatever ran before it."""
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices, device_type=self.device.type):
+            torch.manual_seed(stable_key(self.step.seed, self._place.slot, feature))
+            yield

@@ -1,0 +1,100 @@
+"""The weighted sum of a model's losses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.objective.features import Features
+from hf_multiloss.objective.loss import Loss, check_weights
+from hf_multiloss.objective.step import Batch, Place, Step
+from hf_multiloss.objective.towers import Towers
+
+
+@dataclass
+class MultiLossOutput(ModelOutput):
+    """Under a trainer, `loss` and `losses` are parts that sum to the step's over its micro-batches."""
+
+    loss: Tensor | None = None  # the weighted sum
+    losses: dict[str, Tensor] | None = None  # unweighted, with gradient
+    embeddings: dict[str, Tensor] | None = None  # of a first pass
+
+
+class SavedState(nn.Module):
+    """Holds a loss's tensors from a checkpoint while that loss is off, so that they are saved again."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        for child, inner in _by_first_name(tensors).items():
+            if "" in inner:
+                self.register_buffer(child, inner[""].detach().clone())
+            else:
+                self.add_module(child, SavedState(inner))
+
+
+class Objective(nn.ModuleDict):
+    """A model's losses. They are its children, so that wrappers and optimizers see their parameters."""
+
+    def __init__(self, saved: Mapping[str, Tensor]) -> None:
+        super().__init__({name: SavedState(state) for name, state in _by_first_name(saved).items()})
+
+    @property
+    def active(self) -> dict[str, Loss]:
+        return {name: loss for name, loss in self.items() if isinstance(loss, Loss) and loss.weight > 0}
+
+    @property
+    def parts(self) -> set[str]:
+        return {part for loss in self.active.values() for part in loss.parts}
+
+    @property
+    def looks_across_step(self) -> bool:
+        return any(loss.whole_step for loss in self.active.values())
+
+    def replace(self, losses: Mapping[str, Loss]) -> None:
+        """Makes these the losses. Each takes up the state kept under its name; other state stays kept."""
+        for name, loss in losses.items():
+            if not isinstance(loss, Loss):
+                raise InputError(f'The loss "{name}" is a {type(loss).__name__}, not an instance of Loss.')
+            if not name.isidentifier() or (hasattr(self, name) and name not in self):
+                raise InputError(f'"{name}" cannot name a loss. Choose another word, such as "my_loss".')
+        check_weights({name: loss.weight for name, loss in losses.items()})
+
+        kept = _by_first_name(self.state_dict())
+        previous = dict(self.items())
+        self.clear()
+        for name, loss in losses.items():
+            if loss.weight > 0:
+                if name in kept and loss is not previous[name]:
+                    loss.restore(kept[name])
+                self[name] = loss
+        self.update({name: SavedState(state) for name, state in kept.items() if name not in self})
+
+    def forward(
+        self, towers: Towers, batch: Batch, place: Place | None, images: Any, first_pass: bool
+    ) -> MultiLossOutput:
+        """Without a place, the batch is a step of its own."""
+        active = self.active
+        if not active:
+            raise InputError("The model has no losses. Call `model.set_losses({name: loss})` first.")
+        place = place or Step([batch], seed=int(torch.randint(2**62, ()))).places[0]
+        features = Features(towers, batch, place, active, images)
+        if first_pass:
+            return MultiLossOutput(embeddings=features.pair_embeds)
+        values = {}
+        for name, loss in active.items():
+            features.for_whole_step = loss.whole_step
+            values[name] = loss(features) / (len(place.step.spans) if loss.whole_step else 1)
+        total = torch.stack([active[name].weight * value for name, value in values.items()]).sum()
+        return MultiLossOutput(loss=total, losses=values)
+
+
+def _by_first_name(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    groups: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        first, _, rest = key.partition(".")
+        groups.setdefault(first, {})[rest] = tensor
+    return groups

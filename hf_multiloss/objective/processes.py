@@ -1,0 +1,25 @@
+"""The only module that talks to the process group. Every process must make the same calls."""
+
+from typing import TypeVar
+
+from accelerate.utils import gather_object, reduce
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def sum_over_processes(values: Tensor) -> Tensor:
+    """One all-reduce, without gradient."""
+    return reduce(values.detach(), reduction="sum")
+
+
+def gather_rounds(mine: list[T]) -> list[T]:
+    """Every process's items, one per micro-batch, in the order of the step's records.
+
+    That is the first item of each process, then the second of each, and so on.
+    """
+    return [item for one_round in zip(*gather_object([mine]), strict=True) for item in one_round]
+
+
+def from_first_process(value: T) -> T:
+    return gather_object([value])[0]

@@ -1,0 +1,44 @@
+"""Against values computed by the BLIP authors' own code."""
+
+import json
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from transformers import AutoProcessor
+
+from hf_multiloss import ContrastiveLoss, ImageTextCollator, LanguageModelingLoss, MatchingLoss, MultiLossBlip
+
+LOSSES = {"lm": LanguageModelingLoss, "itc": ContrastiveLoss, "itm": MatchingLoss}
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["a record per pair", "a record per image"])
+@pytest.mark.parametrize("name", ["caption", "caption with prompt", "two pairs", "one image twice"])
+def test_losses_and_gradient_norms_match_the_authors(shared, name, grouped):
+    folder = shared / "reference"
+    [case] = [case for case in json.loads((folder / "cases.json").read_text()) if case["name"] == name]
+    model = MultiLossBlip.from_pretrained(folder / case["checkpoint"])
+    model.set_losses({loss: LOSSES[loss]() for loss in case["losses"]})
+    records = {}
+    for row, (image, caption) in enumerate(zip(case["images"], case["captions"], strict=True)):
+        empty = {"image": Image.new("RGB", (8, 8)), "image_id": image, "captions": []}
+        records.setdefault(image if grouped else row, empty)["captions"].append(caption)
+    processor = AutoProcessor.from_pretrained(folder / case["checkpoint"])
+    batch = ImageTextCollator(processor, prompt=case.get("prompt", ""))(list(records.values()))
+    pixels = load_file(folder / "images.safetensors")["pixel_values"]
+    batch["pixel_values"] = pixels[[record["image_id"] for record in records.values()]]
+
+    losses = model(**batch).losses
+
+    assert {loss: value.item() for loss, value in losses.items()} == pytest.approx(case["losses"], rel=1e-4)
+    for loss, expected in case.get("grad_norms", {}).items():
+        model.zero_grad()
+        losses[loss].backward(retain_graph=True)
+        norms = {
+            part: torch.nn.utils.get_total_norm(
+                [weight.grad for weight in getattr(model, part).parameters() if weight.grad is not None]
+            ).item()
+            for part in expected
+        }
+        assert norms == pytest.approx(expected, rel=1e-3)
