@@ -15,7 +15,7 @@ from transformers.image_utils import SizeDict
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.models.config import CAPTIONER, LAYOUTS, MultiLossConfig
 from hf_multiloss.models.linear import Linear
-from hf_multiloss.models.opening import check_is_blip, check_nothing_is_missing
+from hf_multiloss.models.opening import check_is_blip, check_nothing_is_missing, opening
 from hf_multiloss.models.search import CaptionSearch
 from hf_multiloss.models.sharing import aliases, fill_in_aliases
 from hf_multiloss.models.text import EncodedImages, TextDecoder, TextTower, VocabularyHead
@@ -52,7 +52,7 @@ class MultiLossBlip(PreTrainedModel, GenerationMixin):
         if not isinstance(config, MultiLossConfig):
             config = MultiLossConfig(**config.to_dict())
         super().__init__(config)
-        self.vision_model = VisionTower(config.vision_config)
+        self.vision_model = VisionTower(self.config.vision_config)
         for part in PARTS:
             self.register_module(part, None)
         self._build(set(config.multiloss["parts"]), share_text=config.multiloss["shared_text"])
@@ -74,7 +74,11 @@ class MultiLossBlip(PreTrainedModel, GenerationMixin):
         if "torch_dtype" not in options:
             options.setdefault("dtype", torch.float32)  # AdamW on fp16 weights gives NaN
         wants_report = options.pop("output_loading_info", False)
-        model, report = super().from_pretrained(name, *args, output_loading_info=True, **options)
+        load: Any = partial(super().from_pretrained, name, *args, output_loading_info=True)
+        with opening("weights", name):
+            model, report = load(**options)
+        if model.config.forget_extras_if_only_they_lack(report["missing_keys"]):
+            model, report = load(**options | {"config": model.config})
         check_nothing_is_missing(name, report["missing_keys"])
         return (model, report) if wants_report else model  # type: ignore[return-value]
 
@@ -133,7 +137,7 @@ class MultiLossBlip(PreTrainedModel, GenerationMixin):
         return self.losses(self, {"pixel_values": pixel_values, **batch}, place, images, first_pass)
 
     @torch.no_grad()
-    def generate(  # type: ignore[override]
+    def generate(
         self,
         pixel_values: Tensor | None = None,
         input_ids: Tensor | None = None,
@@ -222,7 +226,7 @@ class MultiLossBlip(PreTrainedModel, GenerationMixin):
             tower, head = self._text_tower(self.text_encoder, share_text), self._fresh(VocabularyHead(text))
             self.text_decoder = TextDecoder(tower, head, self.config.tie_word_embeddings)
         if "text_encoder" in parts:
-            self.text_encoder = self._text_tower(self.text_decoder and self.text_decoder.bert, share_text)
+            self.text_encoder = self._text_tower(getattr(self.text_decoder, "bert", None), share_text)
         head_shapes = {
             "vision_proj": (self.config.vision_config.hidden_size, shared_width),
             "text_proj": (text.hidden_size, shared_width),

@@ -1,5 +1,6 @@
 """A stock BLIP config, plus a record of what the stock layout has no place for."""
 
+from collections.abc import Collection
 from typing import Any
 
 from transformers import BlipConfig
@@ -38,10 +39,26 @@ class MultiLossConfig(BlipConfig):
             raise InputError(f"The checkpoint is a {layout}. Use a {', a '.join(LAYOUTS)} checkpoint.")
         if saved.get("format", FORMAT_VERSION) > FORMAT_VERSION:
             raise InputError("The checkpoint was saved by a later release. Upgrade hf_multiloss.")
-        defaults = {"parts": LAYOUTS[layout], "shared_text": False, "loss_state": {}, "prompt": ""}
-        self.multiloss: dict[str, Any] = defaults | saved | {"format": FORMAT_VERSION, "layout": layout}
+        self.multiloss: dict[str, Any] = (
+            _no_extras(layout) | {"prompt": ""} | saved | {"format": FORMAT_VERSION, "layout": layout}
+        )
+
+    def forget_extras_if_only_they_lack(self, missing_weights: Collection[str]) -> bool:
+        """A stock class that saves one of our checkpoints again keeps this record, but drops the extras."""
+        layout = self.multiloss["layout"]
+        stock_parts = ("vision_model", *LAYOUTS[layout])
+        only_extras = bool(missing_weights) and not any(
+            name.startswith(stock_parts) for name in missing_weights
+        )
+        if only_extras:
+            self.multiloss |= _no_extras(layout)
+        return only_extras
 
     def to_dict(self) -> dict[str, Any]:
         # `save_pretrained` would write our class's name, which stock code cannot look up.
         entries = super().to_dict()
         return entries | {"architectures": [entries["multiloss"].pop("layout")]}
+
+
+def _no_extras(layout: str) -> dict[str, Any]:
+    return {"parts": LAYOUTS[layout], "shared_text": False, "loss_state": {}}

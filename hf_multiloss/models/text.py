@@ -69,7 +69,7 @@ class TextTower(nn.Module):
 
         BLIP's pre-training relates its encoder and decoder so.
         """
-        shared = [self.embeddings]
+        shared: list[nn.Module] = [self.embeddings]
         shared += [part for layer in self.layers for part in layer.children() if part is not layer.attention]
         return copy.deepcopy(self, memo={id(module): module for module in shared})
 

@@ -1,6 +1,7 @@
 """BLIP's vision transformer, with fused attention, under the stock weight names."""
 
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +16,11 @@ from hf_multiloss.models.linear import Linear
 class VisionEmbeddings(nn.Module):
     def __init__(self, config: BlipVisionConfig) -> None:
         super().__init__()
-        width, patches = config.hidden_size, (config.image_size // config.patch_size) ** 2
+        width, patch = config.hidden_size, cast(int, config.patch_size)
+        patches = (cast(int, config.image_size) // patch) ** 2
         self.class_embedding = nn.Parameter(torch.empty(1, 1, width))
         self.position_embedding = nn.Parameter(torch.empty(1, 1 + patches, width))
-        self.patch_embedding = nn.Conv2d(3, width, config.patch_size, stride=config.patch_size)
+        self.patch_embedding = nn.Conv2d(3, width, patch, stride=patch)
 
     def positions(self, rows: int, columns: int) -> Tensor:
         """The position table, interpolated to a grid of patches."""

@@ -1,0 +1,64 @@
+"""A recipe's flags, from the command line and a YAML file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from transformers import HfArgumentParser
+
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.training.arguments import MultiLossArguments, flag
+
+
+@dataclass
+class RecipeArguments:
+    """What to train, and on what."""
+
+    dataset_name: str | None = flag(None, "Annotation file, folder or Hub name. Without it, the demo runs.")
+    model_name_or_path: str | None = flag(None, "The BLIP checkpoint to start from: a folder or Hub name.")
+    image_size: int | None = flag(None, "Side of the images in pixels. By default the checkpoint's.")
+    max_train_samples: int | None = flag(None, "Train on a seeded random subset of this many images.")
+    max_eval_samples: int | None = flag(None, "Evaluate on a seeded random subset of this many images.")
+    config: str | None = flag(None, "A YAML file of flags. The command line overrides it.")
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # argparse would print the usage first, which runs to hundreds of lines.
+        raise InputError(f"{message}. See --help.")
+
+
+def parse_flags(
+    demo_defaults: Mapping[str, Any], arguments: Sequence[str] | None = None
+) -> tuple[RecipeArguments, MultiLossArguments]:
+    """`demo_defaults` replace the usual ones when neither a dataset nor a model is named."""
+    parser = _Parser([RecipeArguments, MultiLossArguments], allow_abbrev=False)  # type: ignore[list-item]
+    config = parser.parse_args(arguments).config
+    from_file = _read_config(Path(config)) if config else {}
+    parser.set_defaults(**from_file)
+    named = parser.parse_args(arguments)
+    if named.dataset_name is None and named.model_name_or_path is None:
+        parser.set_defaults(**{**demo_defaults, **from_file})
+    try:
+        recipe, args = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
+    except ValueError as error:  # how TrainingArguments reports flags that do not go together
+        raise InputError(str(error)) from error
+    return recipe, args
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"--config {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise InputError(f'{path} must hold lines such as "learning_rate: 2e-5".')
+    known = {field.name for kind in (RecipeArguments, MultiLossArguments) for field in fields(kind)}
+    if unknown := [name for name in values if name not in known]:
+        raise InputError(f'{path}: no flag is called "{unknown[0]}". See --help.')
+    if isinstance(weights := values.get("loss_weights"), dict):
+        values["loss_weights"] = ",".join(f"{name}={weight}" for name, weight in weights.items())
+    # argparse converts and checks a default only if it is a string.
+    return {name: str(value) if isinstance(value, int | float) else value for name, value in values.items()}

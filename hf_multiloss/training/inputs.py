@@ -1,0 +1,70 @@
+"""A recipe's data and starting model: the user's, or the demo's."""
+
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import set_seed
+
+from hf_multiloss.data import scenes
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.loading import load_image_text
+from hf_multiloss.data.splits import hold_out, sample
+from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.models.opening import load_processor
+from hf_multiloss.models.scratch import tiny_blip
+from hf_multiloss.training import run_folder
+from hf_multiloss.training.arguments import MultiLossArguments
+from hf_multiloss.training.command_line import RecipeArguments
+
+DEMO_SCENES = {"train": 2000, "validation": 100, "test": 100}
+DEMO_FOLDER = "_scenes"  # Trainer uploads nothing whose name starts with an underscore
+
+
+def say(args: MultiLossArguments, message: str) -> None:
+    if args.process_index == 0:
+        print(message, flush=True)
+
+
+def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, Dataset]:
+    """`train`, `validation`, and `test` with `--do_predict`, cut to the sample limits."""
+    folder = Path(args.output_dir)
+    run_folder.claim(folder, args.resume_from_checkpoint, args.overwrite_output_dir)
+    source = recipe.dataset_name
+    if source is None:
+        say(args, "No --dataset_name was given, so this is the demo, on generated scenes.")
+        source = str(folder / DEMO_FOLDER)
+        with args.main_process_first(local=False):
+            if args.process_index == 0:
+                scenes.write_scenes(Path(source), DEMO_SCENES)
+    data = dict(load_image_text(source))
+
+    for split in ("train", "test") if args.do_predict else ("train",):
+        if split not in data:
+            raise InputError(f'"{source}" has no {split} split, only {", ".join(data)}.')
+    seed = args.seed if args.data_seed is None else args.data_seed
+    if "validation" not in data:
+        data["train"], data["validation"] = hold_out(data["train"], seed)
+        say(
+            args,
+            f"The data has no validation split, so {len(data['validation'])} images are held out.",
+        )
+    limits = {"train": recipe.max_train_samples, "validation": recipe.max_eval_samples}
+    if args.do_predict:
+        limits["test"] = recipe.max_eval_samples
+    data = {split: sample(data[split], limit, seed) for split, limit in limits.items()}
+    say(args, "Images: " + ", ".join(f"{len(records)} {split}" for split, records in data.items()))
+    return data
+
+
+def load_model(recipe: RecipeArguments, args: MultiLossArguments, default: str) -> tuple[MultiLossBlip, Any]:
+    """The model and its processor, at `--image_size`. The demo's is tiny and untrained."""
+    name = recipe.model_name_or_path or (recipe.dataset_name and default)
+    if name:
+        model, processor = MultiLossBlip.from_pretrained(name), load_processor(name)
+    else:
+        set_seed(args.seed)
+        model, processor = tiny_blip(scenes.WORDS, scenes.SIDE)
+    if recipe.image_size is not None:
+        model.set_image_size(recipe.image_size, processor)
+    return model, processor

@@ -1,0 +1,57 @@
+"""What a run leaves in its folder, and keeping one run from destroying another."""
+
+import json
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_multiloss.data.errors import InputError
+
+RESULTS = ("all_results.json", "predictions.jsonl", "test_predictions.jsonl", "trainer_state.json")
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
+    return sorted((path for path, step in steps.items() if step.isdigit()), key=lambda path: int(steps[path]))
+
+
+def claim(folder: Path, resume: str | bool | None, overwrite: bool) -> Path | None:
+    """Checks that a run may write to the folder, and gives the checkpoint to resume from, if any."""
+    if folder.is_file():
+        raise InputError(f'--output_dir "{folder}" is a file. Give a folder.')
+    checkpoint = _checkpoint_to_resume(folder if resume is True else Path(resume)) if resume else None
+    taken = checkpoints(folder) or any((folder / name).exists() for name in (*RESULTS, "model.safetensors"))
+    if taken and not overwrite and not belongs_to(checkpoint, folder):
+        raise InputError(
+            f'"{folder}" already holds a run or a model. Choose another --output_dir, go on with '
+            "--resume_from_checkpoint, or replace it with --overwrite_output_dir."
+        )
+    return checkpoint
+
+
+def belongs_to(checkpoint: Path | None, folder: Path) -> bool:
+    return checkpoint is not None and checkpoint.resolve().parent == folder.resolve()
+
+
+def clear(folder: Path) -> None:
+    """Removes an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
+    for checkpoint in checkpoints(folder):
+        shutil.rmtree(checkpoint)
+    for name in RESULTS:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _checkpoint_to_resume(folder: Path) -> Path:
+    """The folder itself if it is a checkpoint, else the last complete one in it."""
+    for candidate in [*reversed(checkpoints(folder)), folder]:
+        # Trainer writes the state last. A finished run's folder has one too, but no random state.
+        if (candidate / "trainer_state.json").exists() and any(candidate.glob("rng_state*.pth")):
+            return candidate
+    raise InputError(f'--resume_from_checkpoint: "{folder}" holds no complete checkpoint.')
+
+
+def write_json_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
