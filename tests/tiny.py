@@ -4,7 +4,13 @@ import random
 
 import torch
 
-from hf_multiloss import ContrastiveLoss, LanguageModelingLoss, MatchingLoss, MultiLossArguments
+from hf_multiloss import (
+    ContrastiveLoss,
+    LanguageModelingLoss,
+    MatchingLoss,
+    MultiLossArguments,
+    MultiLossTrainer,
+)
 from hf_multiloss.data import scenes
 from hf_multiloss.models.scratch import tiny_blip
 
@@ -35,9 +41,12 @@ def records(count, seed=0):
     return made
 
 
-def arguments(folder, **options):
+def trainer_for(folder, train=None, validation=None, losses="caption", start=None, **options):
+    """`start` is a model with its processor, and `options` are training arguments."""
     quiet = {"disable_tqdm": True, "use_cpu": True, "save_strategy": "no", "max_new_tokens": 12}
-    return MultiLossArguments(str(folder), **(quiet | options))
+    args = MultiLossArguments(str(folder), **(quiet | options))
+    model, processor = start or tiny()
+    return MultiLossTrainer(model, args, None, train, validation, processor, losses)
 
 
 def gradients(model):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
 from transformers import BertTokenizer, BlipConfig, BlipImageProcessorPil, BlipProcessor
 
 from hf_multiloss.models.blip import MultiLossBlip
@@ -34,4 +35,7 @@ def tiny_blip(
         initializer_range=0.5 * width**-0.5,  # BERT's 0.02 suits a width of 768
     )
     images = BlipImageProcessorPil(size={"height": image_size, "width": image_size})
-    return MultiLossBlip(config), BlipProcessor(images, tokenizer)
+    model = MultiLossBlip(config)
+    # As strong as a patch's own embedding, or a short run never learns where things are.
+    nn.init.normal_(model.vision_model.embeddings.position_embedding)
+    return model, BlipProcessor(images, tokenizer)

@@ -19,6 +19,11 @@ def flag(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+def switch(help: str) -> Any:
+    """True, false or left open. Like any boolean flag, it means true when it has no value."""
+    return field(default=None, metadata={"help": help, "nargs": "?", "const": True})
+
+
 @dataclass
 class MultiLossArguments(TrainingArguments):
     """Every `TrainingArguments` flag, and those below. `None` means that the trainer chooses."""
@@ -47,14 +52,14 @@ class MultiLossArguments(TrainingArguments):
     )
     repetition_penalty: float | None = flag(None, "Above 1, discourages repeated tokens.")
 
-    bf16: bool | None = flag(None, "By default on where the GPU has it.")  # type: ignore[assignment]
-    fp16: bool | None = flag(None, "By default on for a GPU without bf16.")  # type: ignore[assignment]
+    bf16: bool | None = switch("By default on where the GPU has it.")  # type: ignore[assignment]
+    fp16: bool | None = switch("By default on for a GPU without bf16.")  # type: ignore[assignment]
     cpu_threads: int | None = flag(None, "Threads per process on a CPU. By default all cores are used.")
 
     eval_strategy: str | None = flag(None, "no, steps or epoch. By default about five times a run.")  # type: ignore[assignment]
     save_strategy: str | None = flag(None, "no, steps, epoch or best. By default with each evaluation.")  # type: ignore[assignment]
     save_steps: float | None = flag(None, "Steps between checkpoints.")  # type: ignore[assignment]
-    load_best_model_at_end: bool | None = flag(None, "By default on when the run evaluates and saves.")  # type: ignore[assignment]
+    load_best_model_at_end: bool | None = switch("By default on when the run evaluates and saves.")  # type: ignore[assignment]
     save_total_limit: int | None = flag(2, "Checkpoints to keep. The best is always one of them.")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in output_dir.")
     logging_steps: float = flag(10, "Steps between log lines.")

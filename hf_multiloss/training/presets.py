@@ -27,7 +27,7 @@ def parse_weights(text: str) -> dict[str, float]:
 
 
 def choose_losses(losses: str | Mapping[str, Loss], args: Any) -> dict[str, Loss]:
-    """A preset's losses with the options in `args`, or the losses given. `args.loss_weights` reweighs both."""
+    """A preset's losses with the options in `args`, or those given. `args.loss_weights` reweighs both."""
     chosen = _preset(losses, args) if isinstance(losses, str) else dict(losses)
     if args.loss_weights is not None:
         weights = parse_weights(args.loss_weights)
