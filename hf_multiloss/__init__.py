@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_multiloss.data.collator import ImageTextCollator as ImageTextCollator
     from hf_multiloss.data.errors import InputError as InputError
+    from hf_multiloss.data.errors import TrainingStopped as TrainingStopped
     from hf_multiloss.data.loading import load_image_text as load_image_text
     from hf_multiloss.evaluation.caption_metrics import CaptionMetrics as CaptionMetrics
     from hf_multiloss.inference.predictor import Predictor as Predictor
@@ -32,6 +33,7 @@ _MODULES = {
     "MultiLossBlip": "models.blip",
     "MultiLossTrainer": "training.trainer",
     "Predictor": "inference.predictor",
+    "TrainingStopped": "data.errors",
     "load_image_text": "data.loading",
 }
 __all__ = list(_MODULES)

@@ -10,7 +10,7 @@ from typing import Any
 from hf_multiloss import MultiLossTrainer
 from hf_multiloss.data.errors import exit_on_input_error
 from hf_multiloss.training.command_line import parse_flags
-from hf_multiloss.training.inputs import load_model, load_splits, say
+from hf_multiloss.training.inputs import load_model, load_splits
 from hf_multiloss.training.presets import choose_losses
 from hf_multiloss.training.results import prediction_rows, save_results, summary
 
@@ -53,16 +53,13 @@ def main(arguments: list[str] | None = None) -> None:
         rows["test"] = prediction_rows(data["test"], test)
     save_results(trainer, metrics, rows)
 
-    say(args, summary(metrics, rows["validation"]))
-    say(
-        args,
-        f"\nSaved. Caption new images with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} IMAGES...",
+    args.say(summary(metrics, rows["validation"]))
+    args.say(
+        f"\nSaved. Caption new images with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} IMAGES..."
     )
     if recipe.dataset_name is None:
-        say(args, "That was the demo. Fine-tune a pretrained BLIP on your own images with:")
-        say(
-            args, "  accelerate launch recipes/caption.py --dataset_name my-photos/ --output_dir my-captioner"
-        )
+        args.say("That was the demo. Fine-tune a pretrained BLIP on your own images with:")
+        args.say("  accelerate launch recipes/caption.py --dataset_name my-photos/ --output_dir my-captioner")
 
 
 if __name__ == "__main__":

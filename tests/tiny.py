@@ -15,9 +15,9 @@ from hf_multiloss.data import scenes
 from hf_multiloss.models.scratch import tiny_blip
 
 
-def tiny(seed=0, width=32):
+def tiny(seed=0, width=32, dropout=0.0):
     torch.manual_seed(seed)
-    return tiny_blip(scenes.WORDS, image_size=24, width=width)
+    return tiny_blip(scenes.WORDS, image_size=24, width=width, dropout=dropout)
 
 
 def three_losses():

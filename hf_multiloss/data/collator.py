@@ -1,5 +1,6 @@
 """Records to a batch."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,16 +30,17 @@ class ImageTextCollator:
     | `prompt_ids` | (tokens,) | fed to the decoder before each caption |
     | `filler` | () | true for a batch that only keeps its process in step |
 
-    With `augment`, records that carry an `augmentation_seed` are cropped. The trainer gives one to
-    training records only.
+    `augment` crops, and `max_texts_per_image` draws that many captions. Both apply to records that carry an
+    `augmentation_seed`, which the trainer gives to training records only.
     """
 
     processor: Any
     prompt: str = ""
     augment: bool = False
+    max_texts_per_image: int | None = None
 
     def __call__(self, records: Sequence[Record]) -> dict[str, Tensor]:
-        captions = [captions_of(record) for record in records]
+        captions = [self._captions(record) for record in records]
         texts = tokenize(self.processor, [caption for group in captions for caption in group])
         images = [open_image(record["image"]) for record in records]
         lengths = torch.tensor([len(text) for text in texts])
@@ -56,6 +58,12 @@ class ImageTextCollator:
             "prompt_ids": torch.tensor(tokenize(self.processor, [self.prompt])[0][1:-1], dtype=torch.long),
             "filler": torch.tensor(any(record.get("filler") for record in records)),
         }
+
+    def _captions(self, record: Record) -> Sequence[str]:
+        captions, seed, most = captions_of(record), record.get("augmentation_seed"), self.max_texts_per_image
+        if seed is None or most is None or most >= len(captions):
+            return captions
+        return random.Random(stable_key(seed, "texts")).sample(list(captions), most)
 
     def _view(self, image: Image.Image, record: Record) -> Image.Image:
         seed = record.get("augmentation_seed")

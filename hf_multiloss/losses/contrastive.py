@@ -19,6 +19,27 @@ DEFAULT_TEMPERATURE = 0.07
 LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 0.001, 0.5
 
 
+class Temperature(nn.Module):
+    """A module of its own, since ZeRO-3 gathers a parameter only while its module runs, and ITM reads it."""
+
+    log: Tensor  # so that an optimizer step changes the temperature by a share, and never past zero
+
+    def __init__(self, start: float, learned: bool) -> None:
+        super().__init__()
+        if learned:
+            self.log = nn.Parameter(torch.tensor(math.log(start)))
+        else:
+            self.register_buffer("log", torch.tensor(math.log(start)))
+
+    def forward(self) -> Tensor:
+        value = self.log.float()
+        if isinstance(self.log, nn.Parameter):
+            # Not in place, which ZeRO loses. The gradient passes, or it could never leave a bound.
+            bounded = value.clamp(math.log(LOWEST_TEMPERATURE), math.log(HIGHEST_TEMPERATURE))
+            value = with_gradient_of(bounded, value)
+        return value.exp()
+
+
 class ContrastiveLoss(Loss):
     """InfoNCE over all pairs of the step, as in BLIP (Li et al. 2022). Positives share the target equally.
 
@@ -30,7 +51,6 @@ class ContrastiveLoss(Loss):
     """
 
     whole_step = True
-    log_temperature: Tensor
 
     def __init__(
         self,
@@ -52,21 +72,7 @@ class ContrastiveLoss(Loss):
         self.direction = direction
         self.label_smoothing = check_share("The contrastive loss's label smoothing", label_smoothing)
         self._temperature_was_given = temperature is not None
-        # The logarithm, so that an optimizer step changes it by a share and never past zero.
-        start = torch.tensor(math.log(temperature or DEFAULT_TEMPERATURE))
-        if learn_temperature:
-            self.log_temperature = nn.Parameter(start)
-        else:
-            self.register_buffer("log_temperature", start)
-
-    @property
-    def temperature(self) -> Tensor:
-        value = self.log_temperature.float()
-        if isinstance(self.log_temperature, nn.Parameter):
-            # Not in place, which ZeRO loses. The gradient passes, or it could never leave a bound.
-            bounded = value.clamp(math.log(LOWEST_TEMPERATURE), math.log(HIGHEST_TEMPERATURE))
-            value = with_gradient_of(bounded, value)
-        return value.exp()
+        self.temperature = Temperature(temperature or DEFAULT_TEMPERATURE, learn_temperature)
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         if not self._temperature_was_given:
@@ -77,7 +83,7 @@ class ContrastiveLoss(Loss):
         images, texts = features.step_image_embeds, features.step_text_embeds
         # fp32: similarities near 1 round together in half precision.
         with torch.autocast(features.device.type, enabled=False):
-            return images @ texts.T / self.temperature
+            return images @ texts.T / self.temperature()
 
     def forward(self, features: Features) -> Tensor:
         logits = self.similarities(features)

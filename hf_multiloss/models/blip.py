@@ -108,6 +108,15 @@ class MultiLossBlip(PreTrainedModel, GenerationMixin):
             heads.append(self.text_decoder.cls["predictions"].transform)
         return [parameter for module in [*heads, self.losses] for parameter in module.parameters()]
 
+    def idle_parameters(self) -> set[nn.Parameter]:
+        """Those that no active loss reaches, such as the heads of a loss that is off."""
+        parts = self.losses.parts
+        modules = [getattr(self, part) for part in {"vision_model", "losses", *parts}]
+        used = {parameter for module in modules for parameter in module.parameters()}
+        if "text_encoder" in parts and not parts & {"itm_head", "text_decoder"}:
+            used -= {one for layer in self.text_encoder.layers for one in layer.crossattention.parameters()}
+        return set(self.parameters()) - used
+
     def set_image_size(self, size: int, processor: Any) -> None:
         """Interpolates the position table for square images of this side, and tells the processor."""
         vision = self.config.vision_config

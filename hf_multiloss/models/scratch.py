@@ -10,7 +10,7 @@ from hf_multiloss.models.blip import MultiLossBlip
 
 
 def tiny_blip(
-    words: Sequence[str], image_size: int, width: int = 64, layers: int = 2
+    words: Sequence[str], image_size: int, width: int = 64, layers: int = 2, dropout: float = 0.0
 ) -> tuple[MultiLossBlip, Any]:
     """A captioner whose vocabulary is `words`, and its processor."""
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
@@ -28,9 +28,10 @@ def tiny_blip(
         "eos_token_id": tokenizer.sep_token_id,
         "pad_token_id": tokenizer.pad_token_id,
     }
+    dropouts = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     config = BlipConfig(
-        vision_config=tower | {"image_size": image_size, "patch_size": 8},
-        text_config=tower | vocabulary | {"max_position_embeddings": 64},
+        vision_config=tower | {"image_size": image_size, "patch_size": 8, "attention_dropout": dropout},
+        text_config=tower | vocabulary | dropouts | {"max_position_embeddings": 64},
         image_text_hidden_size=width // 2,
         initializer_range=0.5 * width**-0.5,  # BERT's 0.02 suits a width of 768
     )

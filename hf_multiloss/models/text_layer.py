@@ -36,8 +36,9 @@ class Attention(nn.Module):
         width = config.hidden_size
         self.heads = config.num_attention_heads
         self.dropout = config.attention_probs_dropout_prob
-        sources = {"query": width, "key": source_width, "value": source_width}
-        self.self = nn.ModuleDict({name: Linear(source, width) for name, source in sources.items()})
+        self.self = nn.ModuleDict({"query": Linear(width, width)})
+        self.self["key"] = Linear(source_width, width, key_outputs=slice(None))
+        self.self["value"] = Linear(source_width, width)
         self.output = Residual(config, width)
 
     def keys_and_values(self, source: Tensor, grid: Grid) -> KeysAndValues:

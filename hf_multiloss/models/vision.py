@@ -34,7 +34,7 @@ class VisionEmbeddings(nn.Module):
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         patches = self.patch_embedding(pixel_values.to(self.patch_embedding.weight.dtype))
-        tokens = torch.cat([self.class_embedding.expand(len(patches), -1, -1), patches.flatten(2).mT], 1)
+        tokens = torch.cat([self.class_embedding.repeat(len(patches), 1, 1), patches.flatten(2).mT], 1)
         return tokens + self.positions(*patches.shape[2:])
 
 
@@ -43,8 +43,9 @@ class VisionAttention(nn.Module):
         super().__init__()
         self.heads = config.num_attention_heads
         self.dropout = config.attention_dropout
-        self.qkv = Linear(config.hidden_size, 3 * config.hidden_size)
-        self.projection = Linear(config.hidden_size, config.hidden_size)
+        width = config.hidden_size
+        self.qkv = Linear(width, 3 * width, key_outputs=slice(width, 2 * width))
+        self.projection = Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         split = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).unbind(2)

@@ -134,7 +134,7 @@ class Features:
         """This micro-batch's part of a mean over the step: its sum, divided by the step's count."""
         if self.for_whole_step:
             raise TypeError("A loss with `whole_step = True` sees the whole step: use `values.mean()`.")
-        count = self.step.counts[over] if isinstance(over, str) else over
+        count = self.step.counts[over] if isinstance(over, str) else over / self.step.share_of_pairs
         return values.float().sum() * (1 / count if self._place.pairs else 0.0)
 
     def generator(self, purpose: str) -> torch.Generator:

@@ -84,10 +84,10 @@ class Objective(nn.ModuleDict):
         features = Features(towers, batch, place, active, images)
         if first_pass:
             return MultiLossOutput(embeddings=features.pair_embeds)
-        values = {}
+        values, part_of_whole = {}, place.step.share_of_pairs / len(place.step.spans)
         for name, loss in active.items():
             features.for_whole_step = loss.whole_step
-            values[name] = loss(features) / (len(place.step.spans) if loss.whole_step else 1)
+            values[name] = loss(features) * (part_of_whole if loss.whole_step else 1)
         total = torch.stack([active[name].weight * value for name, value in values.items()]).sum()
         return MultiLossOutput(loss=total, losses=values)
 

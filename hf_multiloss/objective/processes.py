@@ -18,8 +18,8 @@ def gather_rounds(mine: list[T]) -> list[T]:
 
     That is the first item of each process, then the second of each, and so on.
     """
-    return [item for one_round in zip(*gather_object([mine]), strict=True) for item in one_round]
+    return [item for one_round in zip(*from_all_processes(mine), strict=True) for item in one_round]
 
 
-def from_first_process(value: T) -> T:
-    return gather_object([value])[0]
+def from_all_processes(value: T) -> list[T]:
+    return gather_object([value])

@@ -32,6 +32,7 @@ class Step:
         batches: This process's micro-batches.
         seed: Decides the step's negatives and dropout. The same in every process.
         head_reach: The share of newly made heads' gradient that reaches the towers.
+        within: With inexact accumulation, the real step of which this is one round of micro-batches.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Step:
         process: int = 0,
         processes: int = 1,
         head_reach: float = 1.0,
+        within: "Step | None" = None,
     ) -> None:
         self.seed = seed
         self.processes = processes
@@ -54,11 +56,14 @@ class Step:
         self._pairs = [pair for pairs in slots for pair in pairs]
         self.slot_of_pair = torch.tensor([slot for slot, pairs in enumerate(slots) for _ in pairs])
         self.image_rows = torch.tensor([pair.image_row for pair in self._pairs])
-        self.counts = {
+        self.counts: dict[str, int] = {
             "pairs": len(self._pairs),
             "images": sum(pairs[-1].image_row + 1 for pairs in slots if pairs),
             "tokens": sum(len(pair.token_ids) - 1 for pair in self._pairs),
         }
+        self.share_of_pairs = 1.0 if within is None else len(self._pairs) / within.counts["pairs"]
+        if within is not None:
+            self.counts = within.counts
         self.embeddings: dict[str, Tensor] = {}
 
     @cached_property

@@ -1,18 +1,33 @@
 """`TrainingArguments`, with the flags and defaults of this job."""
 
+import os
 import secrets
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from accelerate.utils import DistributedType
 from transformers import TrainingArguments
 
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.objective.processes import from_first_process
-from hf_multiloss.training.hardware import best_precision
+from hf_multiloss.objective.processes import from_all_processes
+from hf_multiloss.training import sharding
+from hf_multiloss.training.hardware import choose_precision
 from hf_multiloss.training.presets import parse_weights
+from hf_multiloss.training.unsupported import refuse_unsupported
+
+LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 5e-4
+VISION_LEARNING_RATE = 1e-5  # what BLIP's authors fine-tune with; a pretrained vision tower forgets easily
+POSITIVE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "cpu_threads",
+    "lora_r",
+    "lora_alpha",
+    "max_texts_per_image",
+    "memory_limit_gb",
+)
 
 
 def flag(default: Any, help: str) -> Any:
@@ -37,13 +52,28 @@ class MultiLossArguments(TrainingArguments):
     itc_label_smoothing: float = flag(0.0, "Label smoothing of the preset's ITC.")
     label_smoothing_factor: float = flag(0.1, "Label smoothing of the preset's LM.")
 
-    learning_rate: float = flag(5e-5, "Peak rate of the pretrained weights.")
+    learning_rate: float = flag(None, "Peak rate of the pretrained weights: 1e-4, or 5e-4 for LoRA.")
+    vision_learning_rate: float = flag(
+        None, "Of the vision tower: 1e-5, or as learning_rate if that is given."
+    )
     head_learning_rate: float = flag(1e-3, "Peak rate of newly made heads and of the losses' parameters.")
     head_warmup_steps: int | None = flag(None, "Steps until new heads' gradient reaches the towers in full.")
     warmup_steps: float = flag(0.1, "Steps of learning-rate warm-up, or below 1 their share of the run.")
     weight_decay: float = flag(0.05, "AdamW's decay of weight matrices.")
     freeze_vision: bool = flag(False, "Leave the vision tower as it is.")
     augment: bool = flag(True, "Crop training images slightly, at random.")
+
+    use_peft: bool = flag(False, "Train LoRA adapters and the heads, and nothing else.")
+    lora_r: int = flag(16, "Rank of the adapters.")
+    lora_alpha: int = flag(32, "An adapter's update is scaled by alpha / rank.")
+    lora_dropout: float = flag(0.0, "Dropout before the adapters.")
+    lora_target_modules: list[str] | None = flag(None, "By default every linear layer of both towers.")
+
+    exact_accumulation: bool = flag(True, "ITC and ITM see the whole step, at the cost of a first pass.")
+    max_texts_per_image: int | None = flag(None, "Draw at most this many of an image's texts in a step.")
+    memory_limit_gb: float | None = flag(
+        None, "Memory to fit the step into. By default what the GPU has free."
+    )
 
     prompt: str | None = flag(None, "Text that comes before every caption. By default the checkpoint's.")
     num_beams: int | None = flag(None, "Beams of the caption search. By default the checkpoint's, or 3.")
@@ -65,48 +95,75 @@ class MultiLossArguments(TrainingArguments):
     logging_steps: float = flag(10, "Steps between log lines.")
     logging_first_step: bool = flag(True, "Log the first step too.")
     logging_nan_inf_filter: bool = flag(False, "Hide non-finite losses from the logs.")
-    remove_unused_columns: bool = flag(False, "Has no effect: the collator reads whole records.")
+    remove_unused_columns: bool = flag(False, "Always off: the collator reads whole records.")
 
     def __post_init__(self) -> None:
-        if self.loss_weights is not None:
-            parse_weights(self.loss_weights)
-        for name in (
-            "per_device_train_batch_size",
-            "per_device_eval_batch_size",
-            "gradient_accumulation_steps",
-        ):
-            if getattr(self, name) < 1:
-                raise InputError(f"--{name} is {getattr(self, name)}. Give at least 1.")
-        for name in ("head_learning_rate", "learning_rate", "head_warmup_steps", "cpu_threads"):
-            if (getattr(self, name) or 0) < 0:
-                raise InputError(f"--{name} is {getattr(self, name)}. It cannot be negative.")
+        self._check_values()
+        refuse_unsupported(self)
+        self.requested_rates = self.learning_rate, self.vision_learning_rate
+        self.choose_learning_rates(self.use_peft)
         self.use_cpu = self.use_cpu or not torch.accelerator.is_available()
-        self.dataloader_pin_memory = self.dataloader_pin_memory and not self.use_cpu
-        self._choose_precision()
+        self.checkpointing_was_refused = False in (self.activation_checkpointing, self.gradient_checkpointing)
         self._leave_schedule_open()
         wants_fresh_folder = self.output_dir is None
+
+        half_flags, launcher = (self.fp16, self.bf16), os.environ.get("ACCELERATE_MIXED_PRECISION")
+        self.precision = choose_precision(*half_flags, launcher, self.use_cpu)
+        sharded = bool(self.deepspeed) or sharding.launcher_wants_deepspeed()
+        self.fp16, self.bf16 = (self.precision == half and not sharded for half in ("fp16", "bf16"))
+        if sharded:
+            sharding.prepare_process(self.deepspeed)
         super().__post_init__()
+        self.mixed_precision = "no" if sharded else self.precision
+        if sharded:
+            in_config = sharding.take_precision(self.deepspeed_plugin.deepspeed_config)
+            self.precision = choose_precision(*half_flags, in_config or launcher, self.use_cpu)
+            sharding.check_config(self)
+
+        if self.activation_checkpointing_kwargs:
+            self._make_checkpointing_non_reentrant(self.activation_checkpointing_kwargs)
         if wants_fresh_folder:
-            self.output_dir = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-            if self.distributed_state.distributed_type != DistributedType.NO:
-                self.output_dir = from_first_process(self.output_dir)
+            fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+            self.output_dir = from_all_processes(fresh)[0]
 
     @property
     def n_gpu(self) -> int:
         """At most one per process: `DataParallel` would cut images and their texts apart."""
         return min(1, super().n_gpu)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Trainer pickles the arguments into every saved model.
-        return self.__dict__ | {"hub_token": None}
+    @property
+    def records_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
 
-    def _choose_precision(self) -> None:
-        if self.fp16 and self.use_cpu:
-            raise InputError("--fp16 has no effect on a CPU. Leave it out, or use --bf16.")
-        if self.bf16 is None and self.fp16 is None:
-            best = best_precision(self.use_cpu)
-            self.bf16, self.fp16 = best == "bf16", best == "fp16"
-        self.bf16, self.fp16 = bool(self.bf16), bool(self.fp16)
+    def say(self, message: str) -> None:
+        """Prints once, however many processes there are."""
+        if self.process_index == 0:
+            print(message, flush=True)
+
+    def choose_learning_rates(self, with_lora: bool) -> None:
+        rate, vision_rate = self.requested_rates
+        if rate is None and with_lora:
+            rate = LORA_LEARNING_RATE
+        if vision_rate is None:
+            vision_rate = VISION_LEARNING_RATE if rate is None else rate
+        self.learning_rate, self.vision_learning_rate = LEARNING_RATE if rate is None else rate, vision_rate
+
+    def _check_values(self) -> None:
+        if self.loss_weights is not None:
+            parse_weights(self.loss_weights)
+        for name in POSITIVE:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise InputError(f"--{name} is {value}. Give a positive number.")
+        for name in ("learning_rate", "vision_learning_rate", "head_learning_rate", "head_warmup_steps"):
+            if not (getattr(self, name) or 0) >= 0:
+                raise InputError(f"--{name} is {getattr(self, name)}. It cannot be negative.")
+
+    @staticmethod
+    def _make_checkpointing_non_reentrant(options: Any) -> None:
+        if options.setdefault("use_reentrant", False):
+            raise InputError(
+                "use_reentrant would lose the gradient of the shared keys and values. Leave it out."
+            )
 
     def _leave_schedule_open(self) -> None:
         """Gives the base class valid stand-ins for what only the trainer, which sees the data, can choose."""

@@ -1,6 +1,8 @@
 """Feeding the model one step at a time."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,8 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.sampling import DrawnRecords, Records, StepSampler
-from hf_multiloss.objective.step import Step
+from hf_multiloss.objective.step import Place, Step
 from hf_multiloss.training.arguments import MultiLossArguments
 
 
@@ -29,6 +32,8 @@ class StepLoader(DataLoader):
             pin_memory=args.dataloader_pin_memory,
             prefetch_factor=args.dataloader_prefetch_factor,
             persistent_workers=args.dataloader_persistent_workers,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+            worker_init_fn=_leave_process_group,
             generator=torch.Generator(),  # or starting an epoch would draw from the run's random state
         )
         self.records = records
@@ -51,8 +56,46 @@ def count_records(records: Any, role: str) -> int:
     return len(records)
 
 
+def training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:
+    step_size = args.records_per_step
+    count = count_records(records, "training")
+    if args.dataloader_drop_last and count < step_size:
+        raise InputError(f"--dataloader_drop_last leaves nothing of {count} records in steps of {step_size}.")
+    return StepSampler(
+        count,
+        step_size,
+        args.per_device_train_batch_size,
+        args.process_index,
+        args.world_size,
+        seed=args.seed if args.data_seed is None else args.data_seed,
+        drop_last=args.dataloader_drop_last,
+    )
+
+
+def place_in_step(
+    model: nn.Module,
+    batches: Sequence[dict[str, Any]],
+    args: MultiLossArguments,
+    seed: int,
+    looks_across_step: bool,
+    head_reach: float = 1.0,
+    exact: bool = True,
+) -> list[Place]:
+    """Gives each of this process's micro-batches what it must know of the others and of other processes."""
+    make_step = partial(Step, process=args.process_index, processes=args.world_size, head_reach=head_reach)
+    step = make_step(batches, seed)
+    if len(batches) == 1:
+        return step.places
+    if not exact:
+        rounds = [make_step([batch], stable_key(seed, n), within=step) for n, batch in enumerate(batches)]
+        return [one_round.places[0] for one_round in rounds]
+    if looks_across_step:
+        _run_first_pass(model, batches, step, args.device)
+    return step.places
+
+
 @torch.no_grad()
-def run_first_pass(
+def _run_first_pass(
     model: nn.Module, batches: Sequence[dict[str, Any]], step: Step, device: torch.device
 ) -> None:
     """Embeds every micro-batch, so that each one's real pass can compare its pairs with all of the step's."""
@@ -62,3 +105,9 @@ def run_first_pass(
     ]
     for name in embedded[0]:
         step.share(name, [embeddings[name] for embeddings in embedded])
+
+
+def _leave_process_group(_worker: int) -> None:
+    """A SIGTERM to the job's group must not end a worker before the trainer has saved."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()

@@ -5,15 +5,41 @@ import os
 import psutil
 import torch
 
+from hf_multiloss.data.errors import InputError
 
-def best_precision(use_cpu: bool) -> str:
-    """ "bf16", "fp16" or "no": the launcher's choice if it made one, else the best that is safe here."""
-    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if launcher != "no":
-        return launcher
-    if use_cpu or not torch.cuda.is_available():
-        return "no"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def choose_precision(fp16: bool | None, bf16: bool | None, launcher: str | None, use_cpu: bool) -> str:
+    """One of fp16, bf16 and no: as the flags say, else as the launcher says, else the best that is safe."""
+    if fp16 and bf16:
+        raise InputError("Give --fp16 or --bf16, not both.")
+    if fp16 is not None or bf16 is not None:
+        precision = "fp16" if fp16 else "bf16" if bf16 else "no"
+    elif launcher not in (None, "no"):
+        precision = str(launcher)
+    elif use_cpu or not torch.cuda.is_available():
+        precision = "no"
+    else:
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if precision not in ("no", *HALF_TYPES):
+        raise InputError(f"The launcher asks for {precision}. Use fp16, bf16 or no.")
+    if precision == "fp16" and use_cpu:
+        raise InputError("fp16 has no effect on a CPU. Leave it out, or use --bf16 or --fp16 False.")
+    return precision
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, HALF_TYPES.get(precision), enabled=precision in HALF_TYPES)
+
+
+def free_device_bytes(device: torch.device) -> float | None:
+    """What this process may hold on a GPU, with what it holds already. None for other devices."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return min(free + torch.cuda.memory_reserved(device), allowed)
 
 
 def cores_per_process() -> int:

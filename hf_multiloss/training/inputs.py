@@ -21,18 +21,13 @@ DEMO_SCENES = {"train": 2000, "validation": 100, "test": 100}
 DEMO_FOLDER = "_scenes"  # Trainer uploads nothing whose name starts with an underscore
 
 
-def say(args: MultiLossArguments, message: str) -> None:
-    if args.process_index == 0:
-        print(message, flush=True)
-
-
 def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, Dataset]:
     """`train`, `validation`, and `test` with `--do_predict`, cut to the sample limits."""
     folder = Path(args.output_dir)
     run_folder.claim(folder, args.resume_from_checkpoint, args.overwrite_output_dir)
     source = recipe.dataset_name
     if source is None:
-        say(args, "No --dataset_name was given, so this is the demo, on generated scenes.")
+        args.say("No --dataset_name was given, so this is the demo, on generated scenes.")
         source = str(folder / DEMO_FOLDER)
         with args.main_process_first(local=False):
             if args.process_index == 0:
@@ -45,15 +40,12 @@ def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, 
     seed = args.seed if args.data_seed is None else args.data_seed
     if "validation" not in data:
         data["train"], data["validation"] = hold_out(data["train"], seed)
-        say(
-            args,
-            f"The data has no validation split, so {len(data['validation'])} images are held out.",
-        )
+        args.say(f"The data has no validation split, so {len(data['validation'])} images are held out.")
     limits = {"train": recipe.max_train_samples, "validation": recipe.max_eval_samples}
     if args.do_predict:
         limits["test"] = recipe.max_eval_samples
     data = {split: sample(data[split], limit, seed) for split, limit in limits.items()}
-    say(args, "Images: " + ", ".join(f"{len(records)} {split}" for split, records in data.items()))
+    args.say("Images: " + ", ".join(f"{len(records)} {split}" for split, records in data.items()))
     return data
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_multiloss.data.sampling import Records
 from hf_multiloss.training.run_folder import write_json_lines
+from hf_multiloss.training.staging import staged_files
 from hf_multiloss.training.trainer import MultiLossTrainer
 
 HEADLINE_METRICS = ("bleu4", "cider", "rouge_l")
@@ -15,9 +16,10 @@ EXAMPLES = 4
 
 def save_results(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
     """`rows` holds the predictions of the validation split, and of the test split if it was scored."""
-    trainer.save_state()
-    if trainer.is_world_process_zero():
-        folder = Path(trainer.args.output_dir)
+    if not trainer.is_world_process_zero():
+        return
+    with staged_files(Path(trainer.args.output_dir)) as folder:
+        trainer.state.save_to_json(str(folder / "trainer_state.json"))
         (folder / "all_results.json").write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
         for split, predictions in rows.items():
             write_json_lines(folder / ("test_" * (split == "test") + "predictions.jsonl"), predictions)

@@ -1,14 +1,39 @@
 """What a run leaves in its folder, and keeping one run from destroying another."""
 
 import json
-import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.training import staging
 
 RESULTS = ("all_results.json", "predictions.jsonl", "test_predictions.jsonl", "trainer_state.json")
+FACTS_FILE = "multiloss_run.json"
+
+
+@dataclass
+class RunFacts:
+    """What resuming needs besides `Trainer`'s own files. Only a checkpoint that can resume has them."""
+
+    settings: dict[str, Any]  # those that the rest of the run must share
+    new_parts: list[str]  # by now they are in the checkpoint, but they keep their rate and warm-up
+    format: int = 1
+
+    def save(self, checkpoint: Path) -> None:
+        (checkpoint / FACTS_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
+
+    def continue_from(self, checkpoint: Path) -> "RunFacts":
+        """The checkpoint's facts, if this run can go on from them."""
+        saved = RunFacts(**json.loads((checkpoint / FACTS_FILE).read_bytes()))
+        for name, value in saved.settings.items():
+            if self.settings.get(name, value) != value:
+                raise InputError(
+                    f'"{checkpoint}" was trained with {name} = {value}, not {self.settings[name]}. Resume '
+                    "with the run's own flags, or start a new run from it with --model_name_or_path."
+                )
+        return saved
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -38,16 +63,22 @@ def belongs_to(checkpoint: Path | None, folder: Path) -> bool:
 def clear(folder: Path) -> None:
     """Removes an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
     for checkpoint in checkpoints(folder):
-        shutil.rmtree(checkpoint)
+        staging.remove(checkpoint)
     for name in RESULTS:
         (folder / name).unlink(missing_ok=True)
+
+
+def rotate(folder: Path, limit: int | None, keep: Collection[Path]) -> None:
+    found = checkpoints(folder)
+    if limit and limit > 0:
+        for checkpoint in [path for path in found if path not in keep][: max(0, len(found) - limit)]:
+            staging.remove(checkpoint)
 
 
 def _checkpoint_to_resume(folder: Path) -> Path:
     """The folder itself if it is a checkpoint, else the last complete one in it."""
     for candidate in [*reversed(checkpoints(folder)), folder]:
-        # Trainer writes the state last. A finished run's folder has one too, but no random state.
-        if (candidate / "trainer_state.json").exists() and any(candidate.glob("rng_state*.pth")):
+        if all((candidate / name).exists() for name in (FACTS_FILE, "trainer_state.json")):
             return candidate
     raise InputError(f'--resume_from_checkpoint: "{folder}" holds no complete checkpoint.')
 

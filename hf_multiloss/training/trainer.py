@@ -1,51 +1,50 @@
 """`Trainer` for losses that are defined on the whole optimizer step."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
-from torch import Tensor, nn
-from transformers import EvalPrediction, Trainer, set_seed
+from peft import LoraConfig
+from torch import nn
+from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_multiloss.data.collator import ImageTextCollator
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.sampling import Records, StepSampler, without_images
 from hf_multiloss.evaluation.caption_scores import caption_scores
-from hf_multiloss.inference.captioning import write_captions
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.objective.loss import Loss
-from hf_multiloss.objective.processes import gather_rounds
-from hf_multiloss.objective.step import Step
-from hf_multiloss.training import run_folder
+from hf_multiloss.training import run_folder, sharding
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.batches import StepLoader, count_records, run_first_pass
-from hf_multiloss.training.captions import fit_generation, longest_caption
-from hf_multiloss.training.hardware import use_cpu_threads
+from hf_multiloss.training.batches import StepLoader, count_records, place_in_step, training_sampler
+from hf_multiloss.training.copying import ModelCopier
+from hf_multiloss.training.evaluating import losses_and_captions
+from hf_multiloss.training.guard import StepGuard
+from hf_multiloss.training.hardware import autocast
 from hf_multiloss.training.loss_log import LossLog
 from hf_multiloss.training.optimizer import parameter_groups
-from hf_multiloss.training.presets import choose_losses
-from hf_multiloss.training.schedule import head_reach, plan_checkpoints
+from hf_multiloss.training.preparing import check_arguments, plan_run, prepare_collator, prepare_model
+from hf_multiloss.training.saving import SavingTrainer
+from hf_multiloss.training.schedule import head_reach
 
 # ITC and ITM depend on how many pairs they compare, so evaluation fixes that whatever the batch size.
 RECORDS_PER_EVALUATION_STEP = 32
 
 
-class MultiLossTrainer(Trainer):
+class MultiLossTrainer(SavingTrainer):
     """Trains a `MultiLossBlip` on records. Other arguments are those of `Trainer`.
 
     Args:
         losses: A preset's name, or losses by name. By default those set on the model, else "caption".
+        peft_config: A `LoraConfig`, in place of `use_peft` and its flags. `model` is then a `PeftModel`.
         compute_metrics: Gets the captions as `predictions` and their references as `label_ids`.
     """
 
     loss_is_scaled_for_ga = True  # every mean already divides by the step's count
-    args: MultiLossArguments
-    model: MultiLossBlip
     train_dataset: Any
     eval_dataset: Any
 
@@ -58,34 +57,26 @@ class MultiLossTrainer(Trainer):
         eval_dataset: Any = None,
         processing_class: Any = None,
         losses: str | Mapping[str, Loss] | None = None,
+        peft_config: LoraConfig | None = None,
         **options: Any,
     ) -> None:
         args = args or MultiLossArguments()
         processor = processing_class or getattr(data_collator, "processor", None)
-        _check_arguments(model, args, processor)
-        if args.device.type == "cpu":
-            use_cpu_threads(args.cpu_threads)
+        check_arguments(model, args, processor, options)
+        self._blip = model
+        trained = prepare_model(model, args, losses, peft_config)
+        collator = prepare_collator(model, args, processor, data_collator)
+        plan_run(model, args, processor, collator, train_dataset, eval_dataset is not None)
+        self._copier = ModelCopier(trained) if trained is not model or args.deepspeed_plugin else None
 
-        set_seed(args.seed)  # before new heads are made
-        model.float()  # AdamW on half-precision weights gives NaN; autocast does the rest
-        model.set_losses(choose_losses(model.losses.active or "caption" if losses is None else losses, args))
-        if args.freeze_vision:
-            model.vision_model.requires_grad_(False)
-        prompt = model.config.multiloss["prompt"] if args.prompt is None else args.prompt
-        collator = data_collator or ImageTextCollator(processor, prompt, augment=args.augment)
-        model.config.multiloss["prompt"] = getattr(collator, "prompt", prompt)
-
-        longest = 0
-        if train_dataset is not None:
-            steps_per_epoch = len(_training_sampler(train_dataset, args).rounds_per_step())
-            metric = "cider" if "text_decoder" in model.losses.parts else "loss"
-            plan_checkpoints(args, steps_per_epoch, eval_dataset is not None, metric)
-            longest = longest_caption(model, processor, train_dataset)
-        fit_generation(model, processor, args, longest)
-        if args.ddp_find_unused_parameters is None:
-            args.ddp_find_unused_parameters = True  # a checkpoint may hold parts that no loss uses
-
-        super().__init__(model, args, collator, train_dataset, eval_dataset, processor, **options)
+        super().__init__(trained, args, collator, train_dataset, eval_dataset, processor, **options)
+        if self.is_deepspeed_enabled:
+            sharding.load_models_whole()
+            trained.forward = autocast(args.device, args.precision)(trained.forward)
+            if args.precision == "fp16":
+                self.add_callback(sharding.ScaleLossForFp16)
+        self._guard = StepGuard(self.accelerator)
+        self.add_callback(self._guard)
         self._loss_log = LossLog(args.world_size)
         self._owns_output_dir = False
         self._evaluations: dict[int | None, EvalLoopOutput] = {}
@@ -99,15 +90,43 @@ class MultiLossTrainer(Trainer):
             self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         )
         checkpoint = run_folder.claim(folder, resume, self.args.overwrite_output_dir or self._owns_output_dir)
+        if checkpoint:
+            self._take_up(checkpoint)
         self.accelerator.wait_for_everyone()
         if self.args.should_save and not run_folder.belongs_to(checkpoint, folder):
             run_folder.clear(folder)
         self._owns_output_dir = True
         self._evaluations.clear()
-        return super().train(str(checkpoint) if checkpoint else None, *args, **options)
+        with self._guard.watching():
+            return super().train(str(checkpoint) if checkpoint else None, *args, **options)
+
+    def describe_run(self) -> run_folder.RunFacts:
+        args, stage = self.args, sharding.zero_stage(self.args)
+        settings = {
+            "images per step": args.records_per_step,
+            "training images": len(self.train_dataset),
+            "seed": args.seed,
+            "data_seed": args.data_seed,
+            "losses": list(self._blip.losses.active),
+            "LoRA": self.model is not self._blip,
+            "freeze_vision": args.freeze_vision,
+            "image_size": self._blip.config.vision_config.image_size,
+            "ZeRO": f"stage {stage} on {args.world_size} processes" if stage else "off",
+        }
+        return run_folder.RunFacts(settings, sorted(self._blip.new_parts))
+
+    def _take_up(self, checkpoint: Path) -> None:
+        self._blip.new_parts = set(self.describe_run().continue_from(checkpoint).new_parts)
+        start = self._blip.name_or_path
+        if (
+            self.model is not self._blip
+            and start
+            and Path(start).resolve().is_relative_to(checkpoint.resolve().parent)
+        ):
+            raise InputError(f'"{start}" already has the adapter merged in. Resume from the original model.')
 
     def get_train_dataloader(self) -> StepLoader:
-        sampler = _training_sampler(self.train_dataset, self.args)
+        sampler = training_sampler(self.train_dataset, self.args)
         return StepLoader(self.train_dataset, sampler, self.data_collator, self.args)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> StepLoader:
@@ -138,7 +157,7 @@ class MultiLossTrainer(Trainer):
             )
             self.optimizer_cls_and_kwargs = (
                 kind,
-                {"params": parameter_groups(self.model, self.args), **options},
+                {"params": parameter_groups(self._blip, self.args), **options},
             )
         return super().create_optimizer(model)
 
@@ -146,13 +165,23 @@ class MultiLossTrainer(Trainer):
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
     ) -> tuple[list, None]:
         """Fetches a step's micro-batches, and gives each its place in the step."""
+        args, number = self.args, self.state.global_step
+        if number >= self.state.max_steps:  # resumed from the last step, where Trainer would take one more
+            self.control.should_training_stop = True
+            return [], None
         batches = list(islice(epoch_iterator, num_batches))
-        number = self.state.global_step
         self.model_wrapped.train()
-        reach = head_reach(number, self.args.head_warmup_steps)
-        step = self._begin_step(self.model_wrapped, batches, stable_key(self.args.seed, number), reach)
+        places = place_in_step(
+            self.model_wrapped,
+            batches,
+            args,
+            stable_key(args.seed, number),
+            self._blip.losses.looks_across_step,
+            head_reach(number, args.head_warmup_steps),
+            args.exact_accumulation,
+        )
         self._loss_log.count_step()
-        return [batch | {"place": place} for batch, place in zip(batches, step.places, strict=True)], None
+        return [batch | {"place": place} for batch, place in zip(batches, places, strict=True)], None
 
     def compute_loss(
         self,
@@ -163,6 +192,7 @@ class MultiLossTrainer(Trainer):
     ) -> Any:
         output = model(**inputs)
         self._loss_log.add(output.losses)
+        self._guard.add(output.losses)
         # The processes' parts add up to the loss, but Trainer averages their gradients and logs.
         loss = output.loss * self.args.world_size
         return (loss, output) if return_outputs else loss
@@ -175,7 +205,6 @@ class MultiLossTrainer(Trainer):
             logs = {"loss": logs["loss"], **self._loss_log.take_means(), **logs}
         super().log(logs, start_time)
 
-    @torch.no_grad()
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -185,34 +214,15 @@ class MultiLossTrainer(Trainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """Each loss, and the caption metrics. The predictions are the captions, in the records' order."""
-        model, args = self.model, self.args
-        model.eval()
+        args = self.args
+        # Processes write captions of unequal length, so under ZeRO-3 they could not gather weights together.
+        is_sharded = sharding.zero_stage(args) == 3
+        model = self._copier.copy(args.device) if self._copier and is_sharded else self.model
         self.callback_handler.eval_dataloader = dataloader
-        writes = model.text_decoder is not None and not args.prediction_loss_only
-        log, written = LossLog(args.world_size), []
-        with self.accelerator.autocast():
-            for number, batches in enumerate(dataloader.steps()):
-                for batch in batches:  # once, for the losses and the captions
-                    batch["image_states"] = model.vision_model(batch["pixel_values"].to(args.device))
-                step = self._begin_step(model, batches, seed=number)
-                log.count_step(step.counts["pairs"])
-                for batch, place in zip(batches, step.places, strict=True):
-                    log.add(model(**send_to_device(batch, args.device), place=place).losses)
-                    captions = (
-                        write_captions(model, self.processing_class, batch["image_states"]) if writes else []
-                    )
-                    written.append([caption.text for caption in captions if place.pairs])
-                    self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
-
-        metrics = log.take_means()
-        metrics["loss"] = sum(
-            loss.weight * metrics[f"loss_{name}"] for name, loss in model.losses.active.items()
-        )
-        texts = [
-            text for batch in (gather_rounds(written) if args.world_size > 1 else written) for text in batch
-        ]
+        on_batch = partial(self.callback_handler.on_prediction_step, args, self.state, self.control)
+        metrics, texts = losses_and_captions(model, self.processing_class, dataloader, args, on_batch)
         references = [list(record["captions"]) for record in without_images(dataloader.records)]
-        if writes:
+        if texts:
             metrics |= caption_scores(texts, references)
             if self.compute_metrics is not None:
                 metrics |= self.compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
@@ -228,36 +238,3 @@ class MultiLossTrainer(Trainer):
         took_best = self.args.load_best_model_at_end and state.best_model_checkpoint
         known = self._evaluations.get(state.best_global_step if took_best else state.global_step)
         return known or self.predict(self.eval_dataset, metric_key_prefix="eval")
-
-    def _begin_step(
-        self, model: nn.Module, batches: list[dict[str, Tensor]], seed: int, reach: float = 1.0
-    ) -> Step:
-        step = Step(batches, seed, self.args.process_index, self.args.world_size, reach)
-        if len(batches) > 1 and self.model.losses.looks_across_step:
-            run_first_pass(model, batches, step, self.args.device)
-        return step
-
-
-def _training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:
-    step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-    count = count_records(records, "training")
-    if args.dataloader_drop_last and count < step_size:
-        raise InputError(f"--dataloader_drop_last leaves nothing of {count} records in steps of {step_size}.")
-    return StepSampler(
-        count,
-        step_size,
-        args.per_device_train_batch_size,
-        args.process_index,
-        args.world_size,
-        seed=args.seed if args.data_seed is None else args.data_seed,
-        drop_last=args.dataloader_drop_last,
-    )
-
-
-def _check_arguments(model: Any, args: Any, processor: Any) -> None:
-    if not isinstance(model, MultiLossBlip):
-        raise InputError("The model must come from MultiLossBlip.from_pretrained(name).")
-    if not isinstance(args, MultiLossArguments):
-        raise InputError("args must be MultiLossArguments, which takes every TrainingArguments option.")
-    if processor is None:
-        raise InputError("Pass processing_class=AutoProcessor.from_pretrained(name).")

@@ -8,23 +8,16 @@ import statistics
 import time
 
 import torch
-from transformers import AutoProcessor, BlipConfig
+from transformers import AutoProcessor
 
-from hf_multiloss import ContrastiveLoss, ImageTextCollator, LanguageModelingLoss, MatchingLoss, MultiLossBlip
+from hf_multiloss import ImageTextCollator
 from hf_multiloss.data.loading import load_image_text
 from hf_multiloss.data.splits import sample
 from hf_multiloss.models import linear
+from tests.benchmarks.full_size import full_size_blip
 from tests.benchmarks.stock import StockBaseline, both_with_the_same_negatives
 
 WORK = [(6, 1), (3, 5)]  # images, captions each
-
-
-def base_model(layers):
-    torch.manual_seed(0)
-    tower = {"num_hidden_layers": layers, "num_attention_heads": 12}
-    model = MultiLossBlip(BlipConfig(text_config=tower, vision_config=tower | {"image_size": 384}))
-    model.set_losses({"lm": LanguageModelingLoss(), "itc": ContrastiveLoss(), "itm": MatchingLoss()})
-    return model.train()
 
 
 def seconds(model, losses_of):
@@ -86,7 +79,7 @@ def main():
     collate = ImageTextCollator(AutoProcessor.from_pretrained(options.processor))
     print(f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads, fp32")
     for layers in options.layers:
-        ours = base_model(layers)
+        ours = full_size_blip("base", layers)
         stock = StockBaseline(ours).train()
         for images, captions in WORK:
             chosen = sample(records, images, options.seed)

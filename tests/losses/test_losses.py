@@ -46,9 +46,9 @@ def test_contrastive_options_give_plain_cross_entropy(direction):
 def test_a_learned_temperature_is_clamped_and_can_come_back():
     loss = ContrastiveLoss()
     for wanted, expected in [(1e-6, 0.001), (0.1, 0.1), (30.0, 0.5)]:
-        loss.log_temperature.data.fill_(math.log(wanted))
-        assert loss.temperature.item() == pytest.approx(expected)
-        assert torch.autograd.grad(loss.temperature, loss.log_temperature)[0] > 0
+        loss.temperature.log.data.fill_(math.log(wanted))
+        assert loss.temperature().item() == pytest.approx(expected)
+        assert torch.autograd.grad(loss.temperature(), loss.temperature.log)[0] > 0
     assert list(ContrastiveLoss(learn_temperature=False).parameters()) == []
 
 

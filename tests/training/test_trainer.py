@@ -42,13 +42,20 @@ def test_each_loss_is_logged_beside_the_total_and_reaches_tensorboard(tmp_path):
 def test_a_step_is_plain_gradient_descent_on_the_weighted_sum(tmp_path):
     data = records(6)
     losses = {"lm": LanguageModelingLoss(), "itc": ContrastiveLoss(0.3)}
-    rates = {"learning_rate": 0.1, "head_learning_rate": 0.5, "warmup_steps": 0, "head_warmup_steps": 0}
+    rates = {
+        "learning_rate": 0.1,
+        "vision_learning_rate": 0.2,
+        "head_learning_rate": 0.5,
+        "warmup_steps": 0,
+        "head_warmup_steps": 0,
+    }
     plain = {"optim": "sgd", "max_grad_norm": 0, "weight_decay": 0, "augment": False, "max_steps": 1}
     trainer = trainer_for(tmp_path, data, losses=losses, **rates, **plain)
     model = trainer.model
     model(**ImageTextCollator(trainer.processing_class)(data)).loss.backward()
+    rate_of = {"vision_model": 0.2, "text_encoder": 0.1, "text_decoder": 0.1}
     expected = {
-        name: weight - (0.5 if name.startswith(("vision_proj", "text_proj", "losses")) else 0.1) * weight.grad
+        name: weight - rate_of.get(name.partition(".")[0], 0.5) * weight.grad
         for name, weight in model.named_parameters()
     }
 

@@ -1,0 +1,9 @@
+# Shards the optimizer state. Give the number of cards with --num_processes.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+num_processes: 2
+mixed_precision: "no" # the trainer chooses
+deepspeed_config:
+  zero_stage: 1
+  offload_optimizer_device: none
+  zero3_init_flag: false

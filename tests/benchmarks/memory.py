@@ -1,0 +1,43 @@
+"""Prints the memory table of docs/hardware.md, from real passes over models with random weights.
+
+python -m tests.benchmarks.memory
+"""
+
+import argparse
+
+import torch
+from peft import LoraConfig
+
+from hf_multiloss.models.lora import add_adapter
+from hf_multiloss.training.memory import GIB, activation_bytes, state_bytes
+from tests.benchmarks.full_size import full_size_blip, random_batch
+
+WORK = {"base": (32, 1), "large": (8, 5)}  # images, captions each
+ZERO = {"ZeRO-1": (8, 1), "ZeRO-2": (8, 2), "ZeRO-3": (8, 3), "offload": (1, 2, True)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(WORK), choices=list(WORK))
+    parser.add_argument("--precisions", nargs="+", default=["no", "bf16"], choices=["no", "bf16", "fp16"])
+    options = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    print(f"Peak GB of tensors, on {device}. The ZeRO columns are for each of 8 processes.")
+    print(f"| Model | Trains | Precision | Checkpointing | Activations | One card | {' | '.join(ZERO)} |")
+    for size in options.models:
+        model, batch = full_size_blip(size).to(device), random_batch(*WORK[size])
+        for trains in ("all", "LoRA"):
+            if trains == "LoRA":
+                add_adapter(model, LoraConfig(r=16), freeze_vision=False)
+            states = [state_bytes(model, *layout) for layout in [(), *ZERO.values()]]
+            for precision in options.precisions:
+                for checkpointing in (False, True):
+                    activations = activation_bytes(model, batch, precision, checkpointing)
+                    cells = [size, trains, precision.replace("no", "fp32"), "yes" if checkpointing else "no"]
+                    cells += [f"{(state + activations) / GIB:.1f}" for state in [0, *states]]
+                    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

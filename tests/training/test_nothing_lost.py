@@ -1,0 +1,130 @@
+import resource
+import signal
+
+import pytest
+import torch
+from transformers import AutoProcessor, TrainerCallback
+
+from hf_multiloss import InputError, Loss, MultiLossBlip, TrainingStopped
+from tests.layouts.launching import launch, weights
+from tests.layouts.scenarios import build, train
+from tests.tiny import records, three_losses, trainer_for
+
+RUN = {"rounds": 2, "dropout": 0.1}
+
+
+def listing(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def assert_same_run(folder, unbroken):
+    for saved in ("checkpoint-5", "."):
+        assert torch.equal(weights(folder / saved), weights(unbroken / saved))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(folder, **RUN)
+    return folder
+
+
+def test_a_run_killed_while_it_writes_a_checkpoint_resumes_to_the_unbroken_weights(tmp_path, unbroken):
+    run = tmp_path / "run"
+    assert launch(tmp_path, [{"run": "die_while_saving", "folder": run, **RUN}]) == -signal.SIGKILL
+    assert listing(run) == ["_writing", "checkpoint-2"]
+
+    train(run, resume=str(run), **RUN)
+
+    assert_same_run(run, unbroken)
+    assert "_writing" not in listing(run)
+
+
+@pytest.mark.parametrize("room", [0.5, 1.5], ids=["model", "optimizer"])
+def test_a_full_disk_stops_the_run_and_loses_no_checkpoint(tmp_path, unbroken, room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class FillDisk(TrainerCallback):
+        def on_save(self, *_, **__):
+            largest_file = int(room * (unbroken / "model.safetensors").stat().st_size)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, limits[1]))
+
+    trainer = build(tmp_path, save_total_limit=1, **RUN)
+    trainer.add_callback(FillDisk)
+    try:
+        with pytest.raises(TrainingStopped, match="Is the disk full"):
+            trainer.train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert listing(tmp_path) == ["checkpoint-2"]
+
+    train(tmp_path, resume=True, **RUN)
+    assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("step", [4, 5])
+def test_resuming_near_or_at_the_end_takes_no_extra_step(tmp_path, unbroken, step):
+    train(tmp_path, resume=str(unbroken / f"checkpoint-{step}"), **RUN)
+    assert torch.equal(weights(tmp_path), weights(unbroken))
+    assert "checkpoint-6" not in listing(tmp_path)
+
+
+def test_heads_stay_new_when_the_model_is_loaded_from_the_checkpoint(tmp_path, unbroken):
+    checkpoint = unbroken / "checkpoint-2"
+    start = MultiLossBlip.from_pretrained(checkpoint), AutoProcessor.from_pretrained(checkpoint)
+    train(tmp_path, resume=str(checkpoint), start=start, **RUN)
+    assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"per_device_train_batch_size": 2}, "images per step = 6, not 4"),
+        ({"seed": 1}, "seed = 42, not 1"),
+        ({"use_peft": True}, "LoRA = False, not True"),
+        ({"loss_weights": "lm=1"}, "losses"),
+    ],
+)
+def test_resuming_another_run_is_refused(tmp_path, unbroken, change, message):
+    with pytest.raises(InputError, match=message):
+        build(tmp_path, **RUN, **change).train(str(unbroken))
+
+
+class Breaks(Loss):
+    """In the given steps its value is NaN, or only its gradient."""
+
+    def __init__(self, steps, value=True):
+        super().__init__()
+        self.steps, self.value, self.step = steps, value, 0
+
+    def forward(self, features):
+        self.step += 1
+        zero = 0 * features.text_embeds.sum()
+        if self.step not in self.steps:
+            return zero
+        return zero * torch.nan if self.value else zero.sqrt()
+
+
+def run_with(folder, loss, steps):
+    options = {"max_steps": steps, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    return trainer_for(folder, records(4), losses=three_losses() | {"odd": loss}, **options)
+
+
+@pytest.mark.parametrize("steps", [5, 50])
+def test_a_loss_that_stays_non_finite_is_named_and_the_last_good_checkpoint_kept(tmp_path, steps):
+    trainer = run_with(tmp_path, Breaks(range(3, 100)), steps)
+    with pytest.raises(TrainingStopped, match='The loss "odd" was not finite'):
+        trainer.train()
+    assert listing(tmp_path) == ["checkpoint-2"]
+    assert all(weight.isfinite().all() for weight in trainer.model.parameters())
+
+
+def test_a_gradient_that_stays_non_finite_stops_the_run(tmp_path):
+    with pytest.raises(TrainingStopped, match="The gradient was not finite for 30 steps"):
+        run_with(tmp_path, Breaks(range(100), value=False), 50).train()
+
+
+@pytest.mark.parametrize("value", [True, False])
+def test_a_few_bad_steps_are_skipped_and_the_run_goes_on(tmp_path, value):
+    run_with(tmp_path, Breaks({2, 3, 4, 6, 7, 8}, value), 10).train()
+    assert weights(tmp_path / "checkpoint-10").isfinite().all()
