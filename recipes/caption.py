@@ -54,6 +54,9 @@ def main(arguments: list[str] | None = None) -> None:
     save_results(trainer, metrics, rows)
 
     args.say(summary(metrics, rows["validation"]))
+    if args.load_best_model_at_end:
+        kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
+        args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
     args.say(
         f"\nSaved. Caption new images with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} IMAGES..."
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from hf_multiloss.data.keys import stable_key
+from hf_multiloss.data.splits import has_image_paths
 
 Record = Mapping[str, Any]
 
@@ -22,8 +23,10 @@ class Records(Protocol):
 
 def without_images(records: Records) -> Iterator[Record]:
     """All records in order, sparing a `datasets.Dataset` the work of reading each image."""
-    if hasattr(records, "remove_columns"):
-        return iter(records.remove_columns("image"))
+    dataset: Any = records
+    # A transform may need the image.
+    if "image" in getattr(dataset, "column_names", ()) and dataset.format["type"] != "custom":
+        return iter(dataset if has_image_paths(dataset) else dataset.remove_columns("image"))
     return (records[index] for index in range(len(records)))
 
 

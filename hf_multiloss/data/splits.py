@@ -60,11 +60,15 @@ def sample(records: Dataset, limit: int | None, seed: int) -> Dataset:
     return _select(records, random.Random(seed).sample(range(len(records)), limit))
 
 
+def has_image_paths(records: Dataset) -> bool:
+    return getattr(records.features.get("image"), "dtype", None) in ("string", "large_string")
+
+
 def _image_keys(records: Dataset) -> Sequence[Hashable]:
     """Tells images apart without decoding them: by id, else by path, else one per record."""
     if "image_id" in records.column_names:
         return records["image_id"][:]
-    if getattr(records.features.get("image"), "dtype", None) in ("string", "large_string"):
+    if has_image_paths(records):
         return records["image"][:]
     return range(len(records))
 

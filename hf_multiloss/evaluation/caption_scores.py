@@ -8,6 +8,8 @@ from statistics import fmean
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.evaluation.coco_tokenizer import tokenize
 
+METRICS = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "cider")
+
 _MAX_ORDER = 4
 _ROUGE_BETA = 1.2
 _CIDER_SIGMA = 6.0

@@ -32,6 +32,8 @@ def search_settings(model: MultiLossBlip, prompt_tokens: int, **given: Any) -> d
     room = model.config.text_config.max_position_embeddings - prompt_tokens - 1
     if room < 1:
         raise InputError(f"The prompt has {prompt_tokens} tokens, which leaves no room for a caption.")
+    if "max_length" in settings:
+        raise InputError("Give max_new_tokens in place of max_length, which would count the prompt too.")
     # Stock checkpoints set max_length, which would draw a warning at every batch.
     return settings | {"max_new_tokens": min(settings["max_new_tokens"], room), "max_length": None}
 

@@ -26,7 +26,7 @@ def add_adapter(model: MultiLossBlip, config: LoraConfig, freeze_vision: bool) -
     if not isinstance(config, LoraConfig) or config.task_type is not None:
         raise InputError("Give a LoraConfig with no task_type.")
     config = copy.deepcopy(config)
-    config.target_modules = config.target_modules or set(DEFAULT_TARGETS)
+    config.target_modules = config.target_modules or list(DEFAULT_TARGETS)
     excluded = [NEVER_ADAPTED, *_patterns(config.exclude_modules), *[r"vision_model\..*"] * freeze_vision]
     config.exclude_modules = "|".join(excluded)
     _check_targets(model, config)
@@ -78,7 +78,7 @@ def _patterns(modules: Any) -> list[str]:
 
 def _check_targets(model: MultiLossBlip, config: Any) -> None:
     """`peft` objects only if no target at all is found."""
-    if config.target_modules in ("all-linear", set(DEFAULT_TARGETS)):
+    if config.target_modules in ("all-linear", DEFAULT_TARGETS):
         return
     names = [name for name, _ in model.named_modules() if not re.fullmatch(config.exclude_modules, name)]
     targets = config.target_modules

@@ -1,13 +1,14 @@
 """What a loss can ask about a micro-batch and its step. Each feature is computed on demand, once."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from functools import wraps
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from hf_multiloss.data.keys import stable_key
@@ -18,6 +19,8 @@ from hf_multiloss.objective.towers import Towers
 # ITM needs three rows per pair on average, but one image can be the negative of every text in the step.
 MATCH_ROWS_PER_PAIR = 4
 
+T = TypeVar("T")
+
 
 class TokenPredictions(NamedTuple):
     logits: Tensor  # (targets, vocabulary)
@@ -27,6 +30,20 @@ class TokenPredictions(NamedTuple):
 class Matches(NamedTuple):
     logits: Tensor  # (scored, 2)
     rows: Tensor  # (scored,) which of the rows asked for were scored here; on the CPU
+
+
+def feature(compute: Callable[["Features"], T]) -> Callable[["Features"], T]:
+    """Computes once, with a graph even if first asked for under `no_grad`: a later loss may need one."""
+
+    @wraps(compute)
+    def get(features: "Features") -> T:
+        if compute not in features._computed:
+            with torch.set_grad_enabled(features._with_gradient):
+                features._computed[compute] = compute(features)
+        value = features._computed[compute]
+        return value if torch.is_grad_enabled() else recursively_apply(Tensor.detach, value)
+
+    return get
 
 
 class Features:
@@ -48,7 +65,9 @@ class Features:
         self.for_whole_step = False  # whether the loss now running declared `whole_step`
         self._towers = towers
         self._place = place
-        self._images = images
+        self._given_images = images
+        self._with_gradient = torch.is_grad_enabled()
+        self._computed: dict[Callable, Any] = {}
 
     @property
     def image_of_text(self) -> Tensor:
@@ -56,19 +75,22 @@ class Features:
         return self.batch["image_of_text"]
 
     @property
+    @feature
     def images(self) -> Any:
         """The vision tower's output."""
-        if self._images is None:
-            with self._replayable("images"):
-                self._images = self._towers.encode_images(self.batch["pixel_values"])
-        return self._images
+        if self._given_images is not None:
+            return self._given_images
+        with self._replayable("images"):
+            return self._towers.encode_images(self.batch["pixel_values"])
 
-    @cached_property
+    @property
+    @feature
     def image_embeds(self) -> Tensor:
         """(images, dim), of unit length, in fp32."""
         return F.normalize(self._towers.project_images(self.images, self.step.head_reach).float(), dim=-1)
 
-    @cached_property
+    @property
+    @feature
     def text_embeds(self) -> Tensor:
         """(texts, dim), of unit length, in fp32."""
         with self._replayable("texts"):
@@ -90,7 +112,8 @@ class Features:
         """(pairs of the step, dim)."""
         return self._step_embeds("texts")
 
-    @cached_property
+    @property
+    @feature
     def next_tokens(self) -> TokenPredictions:
         """The decoder's prediction of each caption token, `[SEP]` included; no padding, no prompt."""
         input_ids, mask = self._texts
@@ -124,7 +147,8 @@ class Features:
         inputs = (tensor.to(self.device) for tensor in (*step.texts(distinct[:, 1]), distinct[:, 0]))
         input_ids, mask, image_of_text = inputs
         images = self.images
-        with self._replayable("matches"):
+        # With a graph, as for any feature: the images' keys and values that this computes are kept.
+        with self._replayable("matches"), torch.set_grad_enabled(self._with_gradient):
             logits = self._towers.match_logits(
                 images, input_ids, mask, image_of_text, step.head_reach, chunks
             )
@@ -167,9 +191,9 @@ class Features:
         return torch.cat([table[: span.start], mine, table[span.stop :]])
 
     @contextmanager
-    def _replayable(self, feature: str) -> Iterator[None]:
+    def _replayable(self, name: str) -> Iterator[None]:
         """Gives a feature the same dropout in every pass over this micro-batch, whatever ran before it."""
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices, device_type=self.device.type):
-            torch.manual_seed(stable_key(self.step.seed, self._place.slot, feature))
+            torch.manual_seed(stable_key(self.step.seed, self._place.slot, name))
             yield

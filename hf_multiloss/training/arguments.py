@@ -3,6 +3,8 @@
 import os
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,16 @@ from hf_multiloss.training.unsupported import refuse_unsupported
 
 LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 5e-4
 VISION_LEARNING_RATE = 1e-5  # what BLIP's authors fine-tune with; a pretrained vision tower forgets easily
+YES_OR_NO: dict[str, Any] = {"true": True, "false": None}
+SCHEDULE = (
+    "eval_strategy",
+    "eval_steps",
+    "save_strategy",
+    "save_steps",
+    "load_best_model_at_end",
+    "metric_for_best_model",
+    "greater_is_better",
+)
 POSITIVE = (
     "per_device_train_batch_size",
     "per_device_eval_batch_size",
@@ -95,6 +107,7 @@ class MultiLossArguments(TrainingArguments):
     logging_steps: float = flag(10, "Steps between log lines.")
     logging_first_step: bool = flag(True, "Log the first step too.")
     logging_nan_inf_filter: bool = flag(False, "Hide non-finite losses from the logs.")
+    do_train: bool = flag(True, "Always on.")
     remove_unused_columns: bool = flag(False, "Always off: the collator reads whole records.")
 
     def __post_init__(self) -> None:
@@ -104,7 +117,8 @@ class MultiLossArguments(TrainingArguments):
         self.choose_learning_rates(self.use_peft)
         self.use_cpu = self.use_cpu or not torch.accelerator.is_available()
         self.checkpointing_was_refused = False in (self.activation_checkpointing, self.gradient_checkpointing)
-        self._leave_schedule_open()
+        resume = self.resume_from_checkpoint  # the flag takes a folder, so "true" arrives as text
+        self.resume_from_checkpoint = YES_OR_NO.get(str(resume).lower(), resume)
         wants_fresh_folder = self.output_dir is None
 
         half_flags, launcher = (self.fp16, self.bf16), os.environ.get("ACCELERATE_MIXED_PRECISION")
@@ -113,7 +127,7 @@ class MultiLossArguments(TrainingArguments):
         self.fp16, self.bf16 = (self.precision == half and not sharded for half in ("fp16", "bf16"))
         if sharded:
             sharding.prepare_process(self.deepspeed)
-        super().__post_init__()
+        self._set_up_base_class()
         self.mixed_precision = "no" if sharded else self.precision
         if sharded:
             in_config = sharding.take_precision(self.deepspeed_plugin.deepspeed_config)
@@ -165,11 +179,22 @@ class MultiLossArguments(TrainingArguments):
                 "use_reentrant would lose the gradient of the shared keys and values. Leave it out."
             )
 
-    def _leave_schedule_open(self) -> None:
-        """Gives the base class valid stand-ins for what only the trainer, which sees the data, can choose."""
-        names = ("eval_strategy", "eval_steps", "save_strategy", "save_steps", "load_best_model_at_end")
-        self.requested_schedule = {name: getattr(self, name) for name in (*names, "metric_for_best_model")}
-        self.eval_strategy = self.eval_strategy or "no"
-        self.save_strategy = self.save_strategy or "steps"
-        self.save_steps = self.save_steps or 500
-        self.load_best_model_at_end = False
+    @contextmanager
+    def filling_in_schedule(self) -> Iterator[dict[str, Any]]:
+        """Gives what the user has set, at the start or since. Changes made inside are not theirs."""
+        for name in SCHEDULE:
+            if getattr(self, name) != self._filled_schedule.get(name):
+                self._asked_schedule[name] = getattr(self, name)
+        yield self._asked_schedule
+        self._filled_schedule: dict[str, Any] = {name: getattr(self, name) for name in SCHEDULE}
+
+    def _set_up_base_class(self) -> None:
+        """It gets valid stand-ins for what only the trainer, which sees the data, can choose."""
+        self._asked_schedule: dict[str, Any] = dict.fromkeys(SCHEDULE)
+        self._filled_schedule = {}
+        with self.filling_in_schedule():
+            self.eval_strategy = self.eval_strategy or "no"
+            self.save_strategy = self.save_strategy or "steps"
+            self.save_steps = self.save_steps or 500
+            self.load_best_model_at_end = False
+            super().__post_init__()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from accelerate.utils import send_to_device
 from torch import nn
 from torch.utils.data import DataLoader
 
+from hf_multiloss.data.collator import captions_of
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.keys import stable_key
-from hf_multiloss.data.sampling import DrawnRecords, Records, StepSampler
+from hf_multiloss.data.sampling import DrawnRecords, Records, StepSampler, without_images
 from hf_multiloss.objective.step import Place, Step
 from hf_multiloss.training.arguments import MultiLossArguments
 
@@ -54,6 +56,14 @@ def count_records(records: Any, role: str) -> int:
     if len(records) == 0:
         raise InputError(f"The {role} data has no records.")
     return len(records)
+
+
+def check_records(records: Records) -> None:
+    """Finds now what would stop the run later, without decoding any image."""
+    for index, record in enumerate(without_images(records)):
+        captions_of(record)
+        if isinstance(path := record.get("image"), str | os.PathLike) and not Path(path).is_file():
+            raise InputError(f'Record {index}: there is no image file "{path}".')
 
 
 def training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:

@@ -50,8 +50,10 @@ def parse_flags(
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
+        values, as_typed = (
+            yaml.load(path.read_bytes(), loader) for loader in (yaml.SafeLoader, yaml.BaseLoader)
+        )
+    except (OSError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"--config {path}: {error}") from error
     if not isinstance(values, dict):
         raise InputError(f'{path} must hold lines such as "learning_rate: 2e-5".')
@@ -59,6 +61,12 @@ def _read_config(path: Path) -> dict[str, Any]:
     if unknown := [name for name in values if name not in known]:
         raise InputError(f'{path}: no flag is called "{unknown[0]}". See --help.')
     if isinstance(weights := values.get("loss_weights"), dict):
-        values["loss_weights"] = ",".join(f"{name}={weight}" for name, weight in weights.items())
-    # argparse converts and checks a default only if it is a string.
-    return {name: str(value) if isinstance(value, int | float) else value for name, value in values.items()}
+        values["loss_weights"] = as_typed["loss_weights"] = ",".join(
+            f"{name}={weight}" for name, weight in weights.items()
+        )
+    # Single values go to argparse as they were typed. YAML would read `no` as false, and `007` as 7.
+    return {
+        name: value if isinstance(value, list | dict) else as_typed[name]
+        for name, value in values.items()
+        if value is not None
+    }

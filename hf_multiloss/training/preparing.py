@@ -9,17 +9,20 @@ from transformers import set_seed
 from hf_multiloss.data.collator import ImageTextCollator
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.sampling import Records
+from hf_multiloss.evaluation.caption_scores import METRICS
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.lora import add_adapter
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.training import sharding
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.batches import training_sampler
+from hf_multiloss.training.batches import check_records, count_records, training_sampler
 from hf_multiloss.training.captions import fit_generation, longest_caption
 from hf_multiloss.training.hardware import use_cpu_threads
 from hf_multiloss.training.memory import fit_to_memory
 from hf_multiloss.training.presets import choose_losses
-from hf_multiloss.training.schedule import plan_checkpoints
+from hf_multiloss.training.schedule import check_metric, plan_checkpoints
+
+FEWEST_IMAGES_FOR_CIDER = 10  # it weighs words by their rarity in the set, and is always 0 for one image
 
 
 def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str, Any]) -> None:
@@ -61,6 +64,18 @@ def prepare_model(
     return trained.to(args.device)
 
 
+def check_optimizer(model: Any, optimizer: Any) -> None:
+    if optimizer is not None:
+        held = {weight for group in optimizer.param_groups for weight in group["params"]}
+        if lacking := [
+            name for name, one in model.named_parameters() if one.requires_grad and one not in held
+        ]:
+            raise InputError(
+                f"The optimizer lacks {len(lacking)} weights that should train, such as {lacking[0]}. Pass "
+                "optimizer_cls_and_kwargs instead, or call model.set_losses(...) before making the optimizer."
+            )
+
+
 def prepare_collator(model: MultiLossBlip, args: MultiLossArguments, processor: Any, given: Any) -> Any:
     if given is not None:
         for name in ("prompt", "max_texts_per_image"):
@@ -78,14 +93,26 @@ def plan_run(
     processor: Any,
     collator: Any,
     records: Records | None,
-    can_evaluate: bool,
+    evaluation: Any,
+    has_own_metrics: bool,
 ) -> None:
     """Settles the arguments that depend on the data and the device."""
     longest = 0
     if records is not None:
         steps_per_epoch = len(training_sampler(records, args).rounds_per_step())
-        metric = "cider" if "text_decoder" in model.losses.parts and not args.prediction_loss_only else "loss"
-        plan_checkpoints(args, steps_per_epoch, can_evaluate, metric)
+        sets: dict[str, Records] = {} if evaluation is None else {"": evaluation}
+        if isinstance(evaluation, dict):
+            sets = {f"{name}_": one for name, one in evaluation.items()}
+        for one in (records, *sets.values()):
+            check_records(one)
+        metrics = [
+            prefix + name
+            for prefix, one in sets.items()
+            for name in _metrics(model, args, count_records(one, "evaluation"))
+        ]
+        plan_checkpoints(args, steps_per_epoch, metrics[0] if metrics else None)
+        if metrics and not has_own_metrics:
+            check_metric(args, metrics)
         longest = longest_caption(model, processor, records)
         if note := fit_to_memory(model, records, collator, args):
             args.say(note)
@@ -96,6 +123,19 @@ def plan_run(
         args.ddp_broadcast_buffers = False  # it would overwrite a loss's state with that of process 0
     if args.deepspeed_plugin:
         sharding.complete_config(args)
+
+
+def _metrics(model: MultiLossBlip, args: MultiLossArguments, images: int) -> list[str]:
+    """What an evaluation gives. The first one chooses the best model."""
+    losses = model.losses.active
+    writes = model.text_decoder is not None and not args.prediction_loss_only
+    captioning = [name for name, loss in losses.items() if "text_decoder" in loss.parts]
+    best = "loss"
+    if captioning:
+        best = "cider" if writes and images >= FEWEST_IMAGES_FOR_CIDER else f"loss_{captioning[0]}"
+    return list(
+        dict.fromkeys([best, "loss", *(f"loss_{name}" for name in losses), *(METRICS if writes else ())])
+    )
 
 
 def _lora_config(args: MultiLossArguments) -> LoraConfig:

@@ -2,38 +2,14 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.training import staging
+from hf_multiloss.training.resuming import FACTS_FILE
 
 RESULTS = ("all_results.json", "predictions.jsonl", "test_predictions.jsonl", "trainer_state.json")
-FACTS_FILE = "multiloss_run.json"
-
-
-@dataclass
-class RunFacts:
-    """What resuming needs besides `Trainer`'s own files. Only a checkpoint that can resume has them."""
-
-    settings: dict[str, Any]  # those that the rest of the run must share
-    new_parts: list[str]  # by now they are in the checkpoint, but they keep their rate and warm-up
-    format: int = 1
-
-    def save(self, checkpoint: Path) -> None:
-        (checkpoint / FACTS_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
-
-    def continue_from(self, checkpoint: Path) -> "RunFacts":
-        """The checkpoint's facts, if this run can go on from them."""
-        saved = RunFacts(**json.loads((checkpoint / FACTS_FILE).read_bytes()))
-        for name, value in saved.settings.items():
-            if self.settings.get(name, value) != value:
-                raise InputError(
-                    f'"{checkpoint}" was trained with {name} = {value}, not {self.settings[name]}. Resume '
-                    "with the run's own flags, or start a new run from it with --model_name_or_path."
-                )
-        return saved
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -46,8 +22,13 @@ def claim(folder: Path, resume: str | bool | None, overwrite: bool) -> Path | No
     """Checks that a run may write to the folder, and gives the checkpoint to resume from, if any."""
     if folder.is_file():
         raise InputError(f'--output_dir "{folder}" is a file. Give a folder.')
-    checkpoint = _checkpoint_to_resume(folder if resume is True else Path(resume)) if resume else None
     taken = checkpoints(folder) or any((folder / name).exists() for name in (*RESULTS, "model.safetensors"))
+    checkpoint = None
+    if resume:
+        source = folder if resume is True else Path(resume)
+        # A run that was killed before its first checkpoint starts again.
+        if taken or source.resolve() != folder.resolve():
+            checkpoint = _checkpoint_to_resume(source)
     if taken and not overwrite and not belongs_to(checkpoint, folder):
         raise InputError(
             f'"{folder}" already holds a run or a model. Choose another --output_dir, go on with '
@@ -70,8 +51,9 @@ def clear(folder: Path) -> None:
 
 def rotate(folder: Path, limit: int | None, keep: Collection[Path]) -> None:
     found = checkpoints(folder)
+    names = {path.name for path in keep}
     if limit and limit > 0:
-        for checkpoint in [path for path in found if path not in keep][: max(0, len(found) - limit)]:
+        for checkpoint in [path for path in found if path.name not in names][: max(0, len(found) - limit)]:
             staging.remove(checkpoint)
 
 

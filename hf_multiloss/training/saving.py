@@ -13,6 +13,7 @@ from hf_multiloss.models.lora import ADAPTER_FOLDER, has_adapter, load_adapter, 
 from hf_multiloss.training import run_folder, staging
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.copying import ModelCopier
+from hf_multiloss.training.resuming import RunFacts
 
 
 class SavingTrainer(Trainer):
@@ -23,11 +24,10 @@ class SavingTrainer(Trainer):
 
     args: MultiLossArguments
     model: Any
+    processing_class: Any
     _copier: ModelCopier | None  # when the model that trains is not an ordinary one
+    _facts: RunFacts
     _model_files: list[str]  # those of the last save
-
-    def describe_run(self) -> run_folder.RunFacts:
-        raise NotImplementedError
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes the model and its processor. With LoRA the model is merged, and the adapter beside it."""
@@ -47,7 +47,7 @@ class SavingTrainer(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self._upload_with_card("Model save")
 
-    def push_to_hub(  # type: ignore[override]
+    def push_to_hub(
         self,
         commit_message: str | None = "End of training",
         blocking: bool = True,
@@ -101,10 +101,14 @@ class SavingTrainer(Trainer):
             if args.should_save:
                 state.save_to_json(str(stage / checkpoint.name / TRAINER_STATE_NAME))
                 if not args.save_only_model:
-                    self.describe_run().save(stage / checkpoint.name)
+                    self._facts.save(stage / checkpoint.name)
                 staging.put_in_place(stage / checkpoint.name, checkpoint)
                 stage.rmdir()
-                run_folder.rotate(folder, args.save_total_limit, keep={checkpoint, best_here})
+                run_folder.rotate(
+                    folder,
+                    args.save_total_limit,
+                    keep={checkpoint, Path(state.best_model_checkpoint or checkpoint)},
+                )
             self.accelerator.wait_for_everyone()
         if args.push_to_hub and args.hub_strategy != "end" and self.is_world_process_zero():
             try:

@@ -12,7 +12,6 @@ from torch import nn
 from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.sampling import Records, StepSampler, without_images
 from hf_multiloss.evaluation.caption_scores import caption_scores
@@ -27,7 +26,14 @@ from hf_multiloss.training.guard import StepGuard
 from hf_multiloss.training.hardware import autocast
 from hf_multiloss.training.loss_log import LossLog
 from hf_multiloss.training.optimizer import parameter_groups
-from hf_multiloss.training.preparing import check_arguments, plan_run, prepare_collator, prepare_model
+from hf_multiloss.training.preparing import (
+    check_arguments,
+    check_optimizer,
+    plan_run,
+    prepare_collator,
+    prepare_model,
+)
+from hf_multiloss.training.resuming import FindBestCheckpoint, RunFacts
 from hf_multiloss.training.saving import SavingTrainer
 from hf_multiloss.training.schedule import head_reach
 
@@ -47,6 +53,7 @@ class MultiLossTrainer(SavingTrainer):
     loss_is_scaled_for_ga = True  # every mean already divides by the step's count
     train_dataset: Any
     eval_dataset: Any
+    optimizer: Any
 
     def __init__(
         self,
@@ -66,7 +73,10 @@ class MultiLossTrainer(SavingTrainer):
         self._blip = model
         trained = prepare_model(model, args, losses, peft_config)
         collator = prepare_collator(model, args, processor, data_collator)
-        plan_run(model, args, processor, collator, train_dataset, eval_dataset is not None)
+        check_optimizer(trained, options.get("optimizers", [None])[0])
+        has_own_metrics = options.get("compute_metrics") is not None
+        plan_run(model, args, processor, collator, train_dataset, eval_dataset, has_own_metrics)
+        self._facts = RunFacts.of(trained, args, len(train_dataset or ()))
         self._copier = ModelCopier(trained) if trained is not model or args.deepspeed_plugin else None
 
         super().__init__(trained, args, collator, train_dataset, eval_dataset, processor, **options)
@@ -78,7 +88,6 @@ class MultiLossTrainer(SavingTrainer):
         self._guard = StepGuard(self.accelerator)
         self.add_callback(self._guard)
         self._loss_log = LossLog(args.world_size)
-        self._owns_output_dir = False
         self._evaluations: dict[int | None, EvalLoopOutput] = {}
 
     def train(
@@ -89,41 +98,23 @@ class MultiLossTrainer(SavingTrainer):
         resume = (
             self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         )
-        checkpoint = run_folder.claim(folder, resume, self.args.overwrite_output_dir or self._owns_output_dir)
+        checkpoint = run_folder.claim(folder, resume, self.args.overwrite_output_dir)
         if checkpoint:
-            self._take_up(checkpoint)
+            self._facts = self._facts.continue_from(checkpoint)
+            self._blip.new_parts = set(self._facts.new_parts)
+            self.add_callback(FindBestCheckpoint(checkpoint.parent))
+        elif resume:
+            self.args.say(f'"{folder}" holds no checkpoint yet, so the run starts from its first step.')
         self.accelerator.wait_for_everyone()
         if self.args.should_save and not run_folder.belongs_to(checkpoint, folder):
             run_folder.clear(folder)
-        self._owns_output_dir = True
+        self._loss_log = LossLog(self.args.world_size)
         self._evaluations.clear()
-        with self._guard.watching():
-            return super().train(str(checkpoint) if checkpoint else None, *args, **options)
-
-    def describe_run(self) -> run_folder.RunFacts:
-        args, stage = self.args, sharding.zero_stage(self.args)
-        settings = {
-            "images per step": args.records_per_step,
-            "training images": len(self.train_dataset),
-            "seed": args.seed,
-            "data_seed": args.data_seed,
-            "losses": list(self._blip.losses.active),
-            "LoRA": self.model is not self._blip,
-            "freeze_vision": args.freeze_vision,
-            "image_size": self._blip.config.vision_config.image_size,
-            "ZeRO": f"stage {stage} on {args.world_size} processes" if stage else "off",
-        }
-        return run_folder.RunFacts(settings, sorted(self._blip.new_parts))
-
-    def _take_up(self, checkpoint: Path) -> None:
-        self._blip.new_parts = set(self.describe_run().continue_from(checkpoint).new_parts)
-        start = self._blip.name_or_path
-        if (
-            self.model is not self._blip
-            and start
-            and Path(start).resolve().is_relative_to(checkpoint.resolve().parent)
-        ):
-            raise InputError(f'"{start}" already has the adapter merged in. Resume from the original model.')
+        try:
+            with self._guard.watching():
+                return super().train(str(checkpoint) if checkpoint else None, *args, **options)
+        finally:
+            self.remove_callback(FindBestCheckpoint)
 
     def get_train_dataloader(self) -> StepLoader:
         sampler = training_sampler(self.train_dataset, self.args)
@@ -215,6 +206,8 @@ class MultiLossTrainer(SavingTrainer):
     ) -> EvalLoopOutput:
         """Each loss, and the caption metrics. The predictions are the captions, in the records' order."""
         args = self.args
+        if hasattr(self.optimizer, "eval"):  # a schedule-free optimizer swaps its averaged weights in
+            self.optimizer.eval()
         # Processes write captions of unequal length, so under ZeRO-3 they could not gather weights together.
         is_sharded = sharding.zero_stage(args) == 3
         model = self._copier.copy(args.device) if self._copier and is_sharded else self.model
@@ -230,6 +223,7 @@ class MultiLossTrainer(SavingTrainer):
         output = EvalLoopOutput(texts, references, named, len(references))  # type: ignore[arg-type]
         if self.is_in_train and dataloader.records is self.eval_dataset:
             self._evaluations[self.state.global_step] = output
+        self._prefer_the_later_of_equals(named)
         return output
 
     def final_evaluation(self) -> Any:
@@ -238,3 +232,11 @@ class MultiLossTrainer(SavingTrainer):
         took_best = self.args.load_best_model_at_end and state.best_model_checkpoint
         known = self._evaluations.get(state.best_global_step if took_best else state.global_step)
         return known or self.predict(self.eval_dataset, metric_key_prefix="eval")
+
+    def _prefer_the_later_of_equals(self, metrics: dict[str, float]) -> None:
+        """Trainer keeps the earlier one, which throws training away while a score is stuck or perfect."""
+        args, state = self.args, self.state
+        if self.is_in_train and args.load_best_model_at_end and args.save_strategy != "best":
+            name = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
+            if name in metrics and metrics[name] == state.best_metric:
+                state.best_global_step = state.global_step

@@ -15,6 +15,7 @@ REASONS = {
     "bf16_full_eval": "evaluation has the precision of training",
     "dataloader_in_order": _ORDER,
     "ddp_static_graph": "the graph changes with the negatives that are drawn",
+    "do_train": "a recipe always trains; to score a model only, use the trainer's `evaluate`",
     "enable_jit_checkpoint": "SIGTERM always saves a checkpoint",
     "eval_accumulation_steps": _EVALUATION,
     "fp16_full_eval": "evaluation has the precision of training",

@@ -1,4 +1,5 @@
 import math
+from itertools import permutations
 
 import pytest
 import torch
@@ -74,6 +75,27 @@ def test_a_pair_with_no_negative_gives_only_its_positive_row():
     value = model(**ImageTextCollator(processor)(pairs)).losses["itm"]
 
     assert value.item() == pytest.approx(-(3 * math.log(0.8) + 2 * math.log(0.2)) / 5)
+
+
+def test_the_order_of_the_losses_does_not_change_the_gradient():
+    class PullsTextsOnly(Loss):
+        def forward(self, features):
+            with torch.no_grad():
+                target = features.image_embeds
+                assert not (target.requires_grad or features.next_tokens.logits.requires_grad)
+                features.matches(torch.tensor([0]), torch.tensor([0]))
+            return features.mean((target[features.image_of_text] * features.text_embeds).sum(-1))
+
+    model, processor = tiny()
+    batch, losses, found = ImageTextCollator(processor)(records(4)), three_losses(), []
+    for order in permutations([*losses.items(), ("mine", PullsTextsOnly())]):
+        model.set_losses(dict(order))
+        model.zero_grad()
+        torch.manual_seed(0)
+        model(**batch).loss.backward()
+        found.append(gradients(model))
+        torch.testing.assert_close(found[-1], found[0], rtol=1e-4, atol=1e-5)
+    assert set(found[0]) == set(dict(model.named_parameters()))
 
 
 def test_the_total_is_the_weighted_sum():

@@ -87,7 +87,7 @@ def test_heads_and_temperature_survive_a_run_that_does_not_use_them(tmp_path):
     last.set_losses(three_losses())
     torch.testing.assert_close(last.state_dict(), model.state_dict(), rtol=0, atol=0)
     last.set_losses({"itc": ContrastiveLoss(temperature=0.3)})
-    assert last.losses["itc"].temperature.item() == pytest.approx(0.3)
+    assert last.losses["itc"].temperature().item() == pytest.approx(0.3)
 
 
 def test_a_result_that_stock_saved_again_still_opens(tmp_path):

@@ -1,4 +1,5 @@
 import resource
+import shutil
 import signal
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import AutoProcessor, TrainerCallback
 from hf_multiloss import InputError, Loss, MultiLossBlip, TrainingStopped
 from tests.layouts.launching import launch, weights
 from tests.layouts.scenarios import build, train
-from tests.tiny import records, three_losses, trainer_for
+from tests.tiny import records, three_losses, tiny, trainer_for
 
 RUN = {"rounds": 2, "dropout": 0.1}
 
@@ -81,13 +82,47 @@ def test_heads_stay_new_when_the_model_is_loaded_from_the_checkpoint(tmp_path, u
     [
         ({"per_device_train_batch_size": 2}, "images per step = 6, not 4"),
         ({"seed": 1}, "seed = 42, not 1"),
-        ({"use_peft": True}, "LoRA = False, not True"),
+        ({"use_peft": True}, "LoRA = 'off', not 'rank 16"),
+        ({"freeze_vision": True}, "trained parameters"),
+        ({"prompt": "a"}, "prompt"),
+        ({"loss_weights": "lm=1,itc=1,itm=1"}, "losses"),
         ({"loss_weights": "lm=1"}, "losses"),
     ],
 )
 def test_resuming_another_run_is_refused(tmp_path, unbroken, change, message):
     with pytest.raises(InputError, match=message):
         build(tmp_path, **RUN, **change).train(str(unbroken))
+
+
+def test_an_adapter_resumes_only_onto_its_own_starting_model(tmp_path):
+    train(tmp_path, use_peft=True, max_steps=2)
+    merged = MultiLossBlip.from_pretrained(tmp_path), tiny()[1]
+    for start in (merged, tiny(seed=1)):
+        with pytest.raises(InputError, match="starting weights"):
+            build(tmp_path, use_peft=True, start=start).train(True)
+
+
+def test_a_moved_run_still_ends_with_its_best_model(tmp_path):
+    train(tmp_path / "old", **RUN)
+    shutil.move(tmp_path / "old", moved := tmp_path / "new")
+    best = weights(moved)
+    assert not torch.equal(best, weights(moved / "checkpoint-5"))
+    train(moved, resume=True, **RUN)
+    assert torch.equal(weights(moved), best)
+
+
+def test_a_run_killed_before_its_first_checkpoint_starts_again(tmp_path, unbroken):
+    (tmp_path / "_writing").mkdir()
+    train(tmp_path, resume=str(tmp_path), **RUN)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_calling_train_again_keeps_the_checkpoints(tmp_path):
+    trainer = build(tmp_path, max_steps=2)
+    trainer.train()
+    with pytest.raises(InputError, match="already holds a run"):
+        trainer.train()
+    assert listing(tmp_path) == ["checkpoint-2"]
 
 
 class Breaks(Loss):

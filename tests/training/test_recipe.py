@@ -126,12 +126,16 @@ def test_a_mistake_prints_no_traceback():
 
 def test_the_command_line_overrides_the_config_file_which_overrides_the_demo(tmp_path):
     config = tmp_path / "run.yaml"
-    config.write_text("learning_rate: 2e-5\nseed: 3\nfreeze_vision: yes\nloss_weights: {lm: 1, itc: 0.25}\n")
+    lines = ["learning_rate: 2e-5", "seed: 3", "freeze_vision: yes", "loss_weights: {lm: 1, itc: 0.25}"]
+    config.write_text(
+        "\n".join([*lines, "save_strategy: no", "output_dir: 007", "resume_from_checkpoint: true"])
+    )
 
     _, args = parse_flags({"learning_rate": 1.0, "max_steps": 9}, [f"--config={config}", "--seed=4"])
 
     assert (args.learning_rate, args.seed, args.max_steps, args.freeze_vision) == (2e-5, 4, 9, True)
-    assert args.loss_weights == "lm=1,itc=0.25"
+    assert (args.loss_weights, args.save_strategy) == ("lm=1,itc=0.25", "no")
+    assert (args.output_dir, args.resume_from_checkpoint) == ("007", True)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from datasets import Dataset
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hf_multiloss import (
@@ -12,7 +13,9 @@ from hf_multiloss import (
     InputError,
     LanguageModelingLoss,
     MatchingLoss,
+    MultiLossArguments,
     MultiLossBlip,
+    MultiLossTrainer,
     Predictor,
 )
 from hf_multiloss.data.scenes import WORDS
@@ -124,13 +127,13 @@ def test_degenerate_batches_train_with_finite_losses(tmp_path, case):
 
 
 def test_a_run_keeps_its_best_model_and_its_last_checkpoint(tmp_path):
-    scores, weights = iter([1.0, 9.0, 2.0, 3.0]), []
+    scores, weights = iter([9.0, 9.0, 2.0, 3.0]), []
 
     def score(_):
         weights.append(trainer.model.vision_proj.weight.detach().clone())
         return {"cider": next(scores)}
 
-    trainer = trainer_for(tmp_path, records(8), records(2), num_train_epochs=4, save_strategy=None)
+    trainer = trainer_for(tmp_path, records(8), records(10), num_train_epochs=4, save_strategy=None)
     trainer.compute_metrics = score
     trainer.train()
 
@@ -138,6 +141,51 @@ def test_a_run_keeps_its_best_model_and_its_last_checkpoint(tmp_path):
     assert torch.equal(trainer.model.vision_proj.weight, weights[1])
     assert not torch.equal(weights[1], weights[3])
     assert trainer.final_evaluation().metrics["eval_cider"] == 9.0
+
+
+@pytest.mark.parametrize(
+    ("validation", "metric"),
+    [(records(1), "loss_lm"), (records(10), "cider"), ({"a": records(10), "b": records(2)}, "a_cider")],
+)
+def test_the_best_model_is_chosen_by_a_metric_that_the_data_can_give(tmp_path, validation, metric):
+    trainer = trainer_for(tmp_path, records(8), validation, num_train_epochs=2, save_strategy=None)
+    trainer.train()
+    scores = [entry[f"eval_{metric}"] for entry in logs_with(trainer, f"eval_{metric}")]
+    assert trainer.state.best_metric == (min if "loss" in metric else max)(scores)
+
+
+def test_a_plateau_schedule_follows_the_direction_of_its_metric(tmp_path):
+    options = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch", "max_steps": 1}
+    trainer = trainer_for(tmp_path, records(2), records(10), **options)
+    trainer.train()
+    assert (trainer.args.metric_for_best_model, trainer.lr_scheduler.mode) == ("cider", "max")
+
+
+def test_a_schedule_set_after_the_arguments_were_made_is_kept(tmp_path):
+    args = MultiLossArguments(str(tmp_path), use_cpu=True).set_evaluate("steps", steps=7).set_save("no")
+    model, processor = tiny()
+    MultiLossTrainer(model, args, None, records(2), records(2), processor)
+    assert (args.eval_steps, args.save_strategy) == (7, "no")
+
+
+def test_mistakes_in_python_are_found_before_training(tmp_path):
+    with pytest.raises(InputError, match='no metric is called "bleu"'):
+        trainer_for(tmp_path, records(2), records(2), metric_for_best_model="bleu")
+    with pytest.raises(InputError, match='Record 2: there is no image file "gone'):
+        trainer_for(tmp_path, [*records(2), {"image": "gone.png", "captions": ["red"]}])
+    model, processor = tiny()
+    args, stale = MultiLossArguments(str(tmp_path), use_cpu=True), torch.optim.AdamW(model.parameters())
+    with pytest.raises(InputError, match="The optimizer lacks"):
+        MultiLossTrainer(model, args, processing_class=processor, optimizers=(stale, None))
+
+
+def test_a_dataset_may_make_its_records_in_a_transform(tmp_path):
+    made = records(3)
+    table = Dataset.from_dict({"image": [0, 1, 2]}).with_transform(
+        lambda rows: {key: [made[row][key] for row in rows["image"]] for key in ("image", "captions")}
+    )
+    losses = [trainer_for(tmp_path, data, max_steps=1).train().training_loss for data in (table, made)]
+    assert losses[0] == losses[1]
 
 
 def test_evaluation_does_not_depend_on_its_batch_size(tmp_path):
