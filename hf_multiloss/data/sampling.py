@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -66,19 +65,18 @@ class StepSampler:
     seed: int | None = None
     drop_last: bool = False
     epoch: int = 0
-    skip: int = 0  # micro-batches that a resumed run has already seen
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
 
     def rounds_per_step(self) -> list[int]:
         """The number of micro-batches that each process runs in each step."""
         return [len(self._round_starts(step)) for step in self._steps()]
 
     def __len__(self) -> int:
-        return sum(self.rounds_per_step()) - self.skip
+        return sum(self.rounds_per_step())
 
     def __iter__(self) -> Iterator[list[Draw]]:
-        return islice(self._micro_batches(), self.skip, None)
-
-    def _micro_batches(self) -> Iterator[list[Draw]]:
         order = np.arange(self.records)
         if self.seed is not None:
             np.random.default_rng(stable_key(self.seed, "order", self.epoch)).shuffle(order)

@@ -3,10 +3,13 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import BlipTextConfig, Cache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import BlipTextConfig, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hf_multiloss.models.text import EncodedImages, TextDecoder
+
+CACHE_NAME = ALL_CACHE_NAMES[0]  # it changed between releases of transformers 5
 
 
 class CaptionSearch(PreTrainedModel, GenerationMixin):
@@ -22,6 +25,7 @@ class CaptionSearch(PreTrainedModel, GenerationMixin):
         self.generation_config = settings
         self._images = images.seen_by(decoder.bert)
 
-    def forward(self, input_ids: Tensor, cache: Cache | None = None, **_: Any) -> CausalLMOutputWithPast:
+    def forward(self, input_ids: Tensor, **inputs: Any) -> CausalLMOutputWithPast:
+        cache = inputs.get(CACHE_NAME)
         logits = self.text_decoder.next_logits(input_ids, self._images, cache)
-        return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
+        return CausalLMOutputWithPast(logits=logits[:, None], **{CACHE_NAME: cache})

@@ -81,6 +81,10 @@ class MultiLossArguments(TrainingArguments):
     lora_dropout: float = flag(0.0, "Dropout before the adapters.")
     lora_target_modules: list[str] | None = flag(None, "By default every linear layer of both towers.")
 
+    activation_checkpointing: bool | None = switch(
+        "Recompute activations. By default only if memory is short."
+    )
+    gradient_checkpointing: bool | None = switch("The same as activation_checkpointing.")
     exact_accumulation: bool = flag(True, "ITC and ITM see the whole step, at the cost of a first pass.")
     max_texts_per_image: int | None = flag(None, "Draw at most this many of an image's texts in a step.")
     memory_limit_gb: float | None = flag(
@@ -116,7 +120,9 @@ class MultiLossArguments(TrainingArguments):
         self.requested_rates = self.learning_rate, self.vision_learning_rate
         self.choose_learning_rates(self.use_peft)
         self.use_cpu = self.use_cpu or not torch.accelerator.is_available()
-        self.checkpointing_was_refused = False in (self.activation_checkpointing, self.gradient_checkpointing)
+        either_name = self.activation_checkpointing, self.gradient_checkpointing
+        self.checkpointing_was_refused = False in either_name and True not in either_name
+        self.activation_checkpointing = self.gradient_checkpointing = True in either_name
         resume = self.resume_from_checkpoint  # the flag takes a folder, so "true" arrives as text
         self.resume_from_checkpoint = YES_OR_NO.get(str(resume).lower(), resume)
         wants_fresh_folder = self.output_dir is None
@@ -134,8 +140,8 @@ class MultiLossArguments(TrainingArguments):
             self.precision = choose_precision(*half_flags, in_config or launcher, self.use_cpu)
             sharding.check_config(self)
 
-        if self.activation_checkpointing_kwargs:
-            self._make_checkpointing_non_reentrant(self.activation_checkpointing_kwargs)
+        if self.gradient_checkpointing_kwargs:  # the base class has made it the same under both names
+            self._make_checkpointing_non_reentrant(self.gradient_checkpointing_kwargs)
         if wants_fresh_folder:
             fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
             self.output_dir = from_all_processes(fresh)[0]

@@ -42,7 +42,7 @@ class StepLoader(DataLoader):
         self.step_sampler = sampler
 
     def set_epoch(self, epoch: int) -> None:
-        self.step_sampler.epoch = epoch
+        self.step_sampler.set_epoch(epoch)
 
     def steps(self) -> Iterator[list[dict[str, Any]]]:
         batches = iter(self)

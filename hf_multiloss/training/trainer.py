@@ -50,7 +50,6 @@ class MultiLossTrainer(SavingTrainer):
         compute_metrics: Gets the captions as `predictions` and their references as `label_ids`.
     """
 
-    loss_is_scaled_for_ga = True  # every mean already divides by the step's count
     train_dataset: Any
     eval_dataset: Any
     optimizer: Any
@@ -80,6 +79,8 @@ class MultiLossTrainer(SavingTrainer):
         self._copier = ModelCopier(trained) if trained is not model or args.deepspeed_plugin else None
 
         super().__init__(trained, args, collator, train_dataset, eval_dataset, processor, **options)
+        # With this and a count from `get_batch_samples`, Trainer leaves the averaging over a step to us.
+        self.model_accepts_loss_kwargs = True
         if self.is_deepspeed_enabled:
             sharding.load_models_whole()
             trained.forward = autocast(args.device, args.precision)(trained.forward)
@@ -120,11 +121,6 @@ class MultiLossTrainer(SavingTrainer):
         sampler = training_sampler(self.train_dataset, self.args)
         return StepLoader(self.train_dataset, sampler, self.data_collator, self.args)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> StepLoader:
-        resumed = self.get_train_dataloader()
-        resumed.step_sampler.skip = num_batches
-        return resumed
-
     def get_eval_dataloader(self, eval_dataset: Any = None) -> StepLoader:
         if isinstance(eval_dataset, str):
             eval_dataset = self.eval_dataset[eval_dataset]
@@ -154,12 +150,12 @@ class MultiLossTrainer(SavingTrainer):
 
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
-    ) -> tuple[list, None]:
+    ) -> tuple[list, int]:
         """Fetches a step's micro-batches, and gives each its place in the step."""
         args, number = self.args, self.state.global_step
         if number >= self.state.max_steps:  # resumed from the last step, where Trainer would take one more
             self.control.should_training_stop = True
-            return [], None
+            return [], 0
         batches = list(islice(epoch_iterator, num_batches))
         self.model_wrapped.train()
         places = place_in_step(
@@ -172,7 +168,8 @@ class MultiLossTrainer(SavingTrainer):
             args.exact_accumulation,
         )
         self._loss_log.count_step()
-        return [batch | {"place": place} for batch, place in zip(batches, places, strict=True)], None
+        placed = [batch | {"place": place} for batch, place in zip(batches, places, strict=True)]
+        return placed, places[0].step.counts["pairs"]
 
     def compute_loss(
         self,

@@ -17,7 +17,7 @@ from hf_multiloss.training.hardware import choose_precision
         ("--lora_r 4", "no effect without --use_peft"),
         ("--max_texts_per_image 0", "positive number"),
         ("--deepspeed nowhere.json", 'no file "nowhere.json"'),
-        ('--activation_checkpointing_kwargs {"use_reentrant":true}', "would lose the gradient"),
+        ('--gradient_checkpointing_kwargs {"use_reentrant":true}', "would lose the gradient"),
     ],
 )
 def test_a_setting_that_would_be_ignored_is_refused(flags, message):
