@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # torch sends fp32 matrix products to MKL, which is slow on AMD processors, and convolutions to oneDNN.
+# That detour pays only without a backward pass: in prediction, evaluation and frozen towers.
 USE_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get(
     "cpu_name", ""
 )
@@ -37,6 +38,7 @@ class Linear(nn.Linear):
     def _suits_onednn(self, input: Tensor) -> bool:
         return (
             USE_ONEDNN
+            and not (input.requires_grad or (torch.is_grad_enabled() and self.weight.requires_grad))
             and input.is_cpu
             and input.dtype == torch.float32
             and not torch.is_autocast_enabled("cpu")

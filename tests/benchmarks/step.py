@@ -13,7 +13,6 @@ from transformers import AutoProcessor
 from hf_multiloss import ImageTextCollator
 from hf_multiloss.data.loading import load_image_text
 from hf_multiloss.data.splits import sample
-from hf_multiloss.models import linear
 from tests.benchmarks.full_size import full_size_blip
 from tests.benchmarks.stock import StockBaseline, both_with_the_same_negatives
 
@@ -46,24 +45,17 @@ def compare(ours, stock, batch, repeats):
     torch.testing.assert_close(mine, theirs, rtol=1e-4, atol=0)
     del mine, theirs
 
-    def run_ours(onednn=linear.USE_ONEDNN):
-        linear.USE_ONEDNN = onednn
-        return ours(**batch).losses
-
-    sides = {"stock": (stock, lambda: stock(batch)), "ours": (ours, run_ours)}
-    if linear.USE_ONEDNN:
-        sides = {"ours on stock's matrix library": (ours, lambda: run_ours(False))} | sides
+    sides = {"stock": (stock, lambda: stock(batch)), "ours": (ours, lambda: ours(**batch).losses)}
     # The sides take turns, so that a busy spell slows all alike. The first round is warm-up.
     rounds = [{name: seconds(*side) for name, side in sides.items()} for _ in range(repeats + 1)][1:]
-    for name in sorted(sides, key=lambda name: name != "stock"):
+    for name in sides:
         ratios = [times["stock"] / times[name] for times in rounds]
         print(
-            f"  {name:<32}{statistics.median(times[name] for times in rounds):7.2f} s"
+            f"  {name:<6}{statistics.median(times[name] for times in rounds):7.2f} s"
             f"{statistics.median(ratios):7.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
             f"{saved_megabytes(*sides[name]):8.0f} MB saved",
             flush=True,
         )
-    run_ours()
 
 
 def main():
