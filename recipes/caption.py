@@ -20,7 +20,7 @@ DEMO_DEFAULTS = {
     "learning_rate": 1e-3,
     "per_device_train_batch_size": 16,
     "per_device_eval_batch_size": 32,
-    "num_train_epochs": 8,
+    "num_train_epochs": 5,
     "logging_steps": 100,
 }
 

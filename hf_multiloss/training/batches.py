@@ -18,6 +18,7 @@ from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.sampling import DrawnRecords, Records, StepSampler, without_images
 from hf_multiloss.objective.step import Place, Step
 from hf_multiloss.training.arguments import MultiLossArguments
+from hf_multiloss.training.guard import shield_worker
 
 
 class StepLoader(DataLoader):
@@ -35,7 +36,7 @@ class StepLoader(DataLoader):
             prefetch_factor=args.dataloader_prefetch_factor,
             persistent_workers=args.dataloader_persistent_workers,
             multiprocessing_context=args.dataloader_multiprocessing_context,
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=shield_worker,
             generator=torch.Generator(),  # or starting an epoch would draw from the run's random state
         )
         self.records = records
@@ -115,9 +116,3 @@ def _run_first_pass(
     ]
     for name in embedded[0]:
         step.share(name, [embeddings[name] for embeddings in embedded])
-
-
-def _leave_process_group(_worker: int) -> None:
-    """A SIGTERM to the job's group must not end a worker before the trainer has saved."""
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()

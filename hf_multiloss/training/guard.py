@@ -1,5 +1,6 @@
 """Keeping a run's progress safe from non-finite numbers and from SIGTERM."""
 
+import os
 import signal
 import sys
 import threading
@@ -19,6 +20,19 @@ from hf_multiloss.objective.processes import sum_over_processes
 
 MOST_BAD_LOSSES_IN_A_ROW = 5
 MOST_SKIPS_IN_A_ROW = 30  # fp16 may skip many while its loss scale comes down from 2^16
+
+
+def shield_worker(_worker: int) -> None:
+    """Launchers and schedulers signal a job's every process, but a loading worker must outlive the save."""
+
+    def obey_only_the_trainer() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):  # not on macOS or Windows
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_only_the_trainer, daemon=True).start()
 
 
 class StepGuard(TrainerCallback):

@@ -19,7 +19,7 @@ ZERO = {"ZeRO-1": (8, 1), "ZeRO-2": (8, 2), "ZeRO-3": (8, 3), "offload": (1, 2, 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(WORK), choices=list(WORK))
-    parser.add_argument("--precisions", nargs="+", default=["no", "bf16"], choices=["no", "bf16", "fp16"])
+    parser.add_argument("--half", default="bf16", choices=["bf16", "fp16"])
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -31,7 +31,7 @@ def main():
             if trains == "LoRA":
                 add_adapter(model, LoraConfig(r=16), freeze_vision=False)
             states = [state_bytes(model, *layout) for layout in [(), *ZERO.values()]]
-            for precision in options.precisions:
+            for precision in ["no", options.half] if trains == "all" else [options.half]:
                 for checkpointing in (False, True):
                     activations = activation_bytes(model, batch, precision, checkpointing)
                     cells = [size, trains, precision.replace("no", "fp32"), "yes" if checkpointing else "no"]

@@ -1,13 +1,16 @@
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 
+import psutil
 import pytest
 import torch
 from transformers import AutoProcessor, TrainerCallback
 
 from hf_multiloss import InputError, Loss, MultiLossBlip, TrainingStopped
-from tests.layouts.launching import launch, weights
+from tests.layouts.launching import HANG, ROOT, launch, weights
 from tests.layouts.scenarios import build, train
 from tests.tiny import records, three_losses, tiny, trainer_for
 
@@ -39,6 +42,24 @@ def test_a_run_killed_while_it_writes_a_checkpoint_resumes_to_the_unbroken_weigh
 
     assert_same_run(run, unbroken)
     assert "_writing" not in listing(run)
+
+
+def test_sigterm_to_the_trainer_and_its_workers_saves_first(tmp_path):
+    code = "import sys; from tests.layouts.scenarios import build; "
+    code += "build(sys.argv[1], max_steps=9999, save_steps=9999, dataloader_num_workers=2, "
+    code += "dataloader_persistent_workers=True).train()"
+    command = [sys.executable, "-u", "-c", code, tmp_path]
+    with psutil.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stdout if "'epoch': '1'" in line)
+        workers = run.children()
+        for process in [*workers, run]:
+            process.terminate()
+        said = run.communicate(timeout=HANG)[0]
+
+    assert len(workers) >= 2
+    assert run.returncode == 143
+    [checkpoint] = listing(tmp_path)
+    assert f"saved step {checkpoint.removeprefix('checkpoint-')}." in said
 
 
 @pytest.mark.parametrize("room", [0.5, 1.5], ids=["model", "optimizer"])
