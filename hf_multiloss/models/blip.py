@@ -43,7 +43,7 @@ class MultiLossBlip(PreTrainedModel, GenerationMixin):
     _keys_to_ignore_on_load_unexpected = [r"\.position_ids$"]  # noqa: RUF012
 
     if not hasattr(PreTrainedModel, "activation_checkpointing_enable"):  # its names in earlier transformers 5
-        activation_checkpointing_enable = PreTrainedModel.gradient_checkpointing_enable
+        activation_checkpointing_enable: Any = PreTrainedModel.gradient_checkpointing_enable
         activation_checkpointing_disable = PreTrainedModel.gradient_checkpointing_disable
         is_activation_checkpointing = PreTrainedModel.is_gradient_checkpointing
 

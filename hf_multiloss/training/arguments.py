@@ -19,7 +19,7 @@ from hf_multiloss.training.presets import parse_weights
 from hf_multiloss.training.unsupported import refuse_unsupported
 
 LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 5e-4
-VISION_LEARNING_RATE = 1e-5  # what BLIP's authors fine-tune with; a pretrained vision tower forgets easily
+VISION_LEARNING_RATE = 1e-5  # the rate at which BLIP's authors fine-tune their base model
 YES_OR_NO: dict[str, Any] = {"true": True, "false": None}
 SCHEDULE = (
     "eval_strategy",

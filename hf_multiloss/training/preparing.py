@@ -14,7 +14,7 @@ from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.lora import add_adapter
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.training import sharding
-from hf_multiloss.training.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import LEARNING_RATE, MultiLossArguments
 from hf_multiloss.training.batches import check_records, count_records, training_sampler
 from hf_multiloss.training.captions import fit_generation, longest_caption
 from hf_multiloss.training.hardware import use_cpu_threads
@@ -59,7 +59,8 @@ def prepare_model(
         peft_config = _lora_config(args)
     trained = model
     if peft_config is not None:
-        args.choose_learning_rates(with_lora=True)
+        if args.learning_rate == LEARNING_RATE:  # or it was set after the arguments were made
+            args.choose_learning_rates(with_lora=True)
         trained = add_adapter(model, peft_config, args.freeze_vision)
     return trained.to(args.device)
 
