@@ -62,6 +62,8 @@ def build(folder, processes=1, rounds=1, zero=0, users_loss=False, losses=None, 
         "per_device_eval_batch_size": batch,
         "max_steps": 5,
         "learning_rate": 1e-3,
+        # At 1e-8, one weight whose gradient happens to be near 1e-9 turns rounding into most of the error.
+        "adam_epsilon": 1e-6,
         "warmup_steps": 0,
         "head_warmup_steps": 2,
         "logging_steps": 1,
