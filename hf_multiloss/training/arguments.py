@@ -155,6 +155,11 @@ class MultiLossArguments(TrainingArguments):
     def records_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
 
+    @property
+    def sampling_seed(self) -> int:
+        """Decides which records are used, their order and their augmentation."""
+        return self.seed if self.data_seed is None else self.data_seed
+
     def say(self, message: str) -> None:
         """Prints once, however many processes there are."""
         if self.process_index == 0:

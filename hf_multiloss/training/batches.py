@@ -78,7 +78,7 @@ def training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:
         args.per_device_train_batch_size,
         args.process_index,
         args.world_size,
-        seed=args.seed if args.data_seed is None else args.data_seed,
+        seed=args.sampling_seed,
         drop_last=args.dataloader_drop_last,
     )
 

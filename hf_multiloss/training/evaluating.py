@@ -21,7 +21,7 @@ def losses_and_captions(
     """The same in every process, with the captions in the records' order, if it writes any."""
     model.eval()
     writes = model.text_decoder is not None and not args.prediction_loss_only
-    log, written = LossLog(args.world_size), []
+    log, written = LossLog(), []
     with autocast(args.device, args.precision):
         for number, batches in enumerate(loader.steps()):
             for batch in batches:  # once, for the losses and the captions

@@ -77,7 +77,7 @@ class StepGuard(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         bad = ~torch.stack(list(self._losses.values())).isfinite()
         flags = torch.cat([bad, bad.new_tensor([self._signalled])]).float()
-        *bad_losses, signalled = (sum_over_processes(flags) if args.world_size > 1 else flags).tolist()
+        *bad_losses, signalled = sum_over_processes(flags).tolist()
         self._bad_steps = Counter(
             {
                 name: self._bad_steps[name] + 1

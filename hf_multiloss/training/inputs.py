@@ -18,7 +18,7 @@ from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.command_line import RecipeArguments
 
 DEMO_SCENES = {"train": 2000, "validation": 100, "test": 100}
-DEMO_FOLDER = "_scenes"  # Trainer uploads nothing whose name starts with an underscore
+DEMO_FOLDER = "_scenes"
 
 
 def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, Dataset]:
@@ -37,7 +37,7 @@ def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, 
     for split in ("train", "test") if args.do_predict else ("train",):
         if split not in data:
             raise InputError(f'"{source}" has no {split} split, only {", ".join(data)}.')
-    seed = args.seed if args.data_seed is None else args.data_seed
+    seed = args.sampling_seed
     if "validation" not in data:
         data["train"], data["validation"] = hold_out(data["train"], seed)
         args.say(f"The data has no validation split, so {len(data['validation'])} images are held out.")

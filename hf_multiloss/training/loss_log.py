@@ -11,8 +11,7 @@ from hf_multiloss.objective.processes import sum_over_processes
 class LossLog:
     """Sums stay on the device until they are read, so logging does not make a step wait for it."""
 
-    def __init__(self, processes: int) -> None:
-        self._processes = processes
+    def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
         self._step_weight = self._total_weight = 0
 
@@ -31,7 +30,7 @@ class LossLog:
         if not self._sums:
             return {}
         sums = torch.stack(list(self._sums.values()))
-        means = (sum_over_processes(sums) if self._processes > 1 else sums) / self._total_weight
+        means = sum_over_processes(sums) / self._total_weight
         named = {f"loss_{name}": mean for name, mean in zip(self._sums, means.tolist(), strict=True)}
         self._sums, self._total_weight = {}, 0
         return named

@@ -88,7 +88,7 @@ class MultiLossTrainer(SavingTrainer):
                 self.add_callback(sharding.ScaleLossForFp16)
         self._guard = StepGuard(self.accelerator)
         self.add_callback(self._guard)
-        self._loss_log = LossLog(args.world_size)
+        self._loss_log = LossLog()
         self._evaluations: dict[int | None, EvalLoopOutput] = {}
 
     def train(
@@ -109,7 +109,7 @@ class MultiLossTrainer(SavingTrainer):
         self.accelerator.wait_for_everyone()
         if self.args.should_save and not run_folder.belongs_to(checkpoint, folder):
             run_folder.clear(folder)
-        self._loss_log = LossLog(self.args.world_size)
+        self._loss_log = LossLog()
         self._evaluations.clear()
         try:
             with self._guard.watching():
