@@ -1,58 +1,93 @@
-"""Recognises the image, caption and split columns of a table, and reads its rows."""
+"""Recognises the columns of a table by their names, and reads its rows."""
 
-import ast
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hf_multiloss.data.cells import answers_in, as_text, captions_in, text_or_empty, weights_in
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.rows import NotCaptionsError, Row
+from hf_multiloss.data.questions import Question
+from hf_multiloss.data.rows import NoAnswersError, NotAnnotationsError, Row
 
 # Names without case, spaces or punctuation. A later pattern counts only where no earlier one matches.
-IMAGE_NAMES = ("(image)?filename", "(image|img|photo)(name|path|file)?|filepath", "file|path")
-CAPTION_NAMES = (
-    r"(image)?(caption|text|sentence)s?\d*",
-    r"(description|comment|prompt|alttext)s?\d*",
-    "title",
-)
-
-_QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
-_LIST_OF_QUOTED = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")
+NAMES = {
+    "image": ("(image)?filename", "(image|img|photo)(name|path|file)?|filepath", "file|path"),
+    "caption": (
+        r"(image)?(caption|text|sentence)s?\d*",
+        r"(description|comment|prompt|alttext)s?\d*",
+        "title",
+    ),
+    "question": ("questions?",),
+    "answer": ("answers", "answer"),
+    "weights": ("(answer)?weights",),
+    "answer_type": ("answertype",),
+    "label": ("labels?", "class(name|label)?", "category"),
+    "split": ("split",),
+}
 
 
 class Columns(NamedTuple):
     image: str
     captions: list[str]
-    split: str | None
+    others: dict[str, str]  # By their role in `NAMES`.
 
     @property
     def names(self) -> list[str]:
-        return [self.image, *self.captions, *filter(None, [self.split])]
+        return [self.image, *self.captions, *self.others.values()]
 
     def read(self, place: str, cells: Mapping[str, Any]) -> Row:
+        others = {role: cells.get(column) for role, column in self.others.items()}
+        return Row(
+            place,
+            as_text(cells.get(self.image)),
+            self._captions(cells) if self.captions else None,
+            as_text(others["split"]) if "split" in others else None,
+            _question(others) if "question" in others else None,
+            text_or_empty(others["label"]) if "label" in others else None,
+        )
+
+    def _captions(self, cells: Mapping[str, Any]) -> list[object]:
         values = [cells.get(column) for column in self.captions]
         if len(values) > 1:  # Of numbered columns, an image with fewer captions leaves some empty.
             values = [value for value in values if as_text(value)]
-        captions = [caption for value in values for caption in captions_in(value)]
-        split = as_text(cells.get(self.split)) if self.split else None
-        return Row(place, as_text(cells.get(self.image)), captions, split)
+        return [caption for value in values for caption in captions_in(value)]
 
 
 def find_columns(source: object, names: Sequence[str], images: Sequence[str] = ()) -> Columns:
     """Picks the columns by their names. `images` are columns already known to hold images."""
-    images = images or columns_like(IMAGE_NAMES, names)
-    captions = columns_like(CAPTION_NAMES, names)
-    for role, found, usual in (("image", images, "file_name"), ("caption", captions, "caption")):
-        if not found:
-            raise NotCaptionsError(
-                f'{source}: no {role} column among {_quoted(names)}. Name the {role} column "{usual}".'
-            )
-        if len(found) > 1 and not (role == "caption" and _are_numbered(found)):
-            raise InputError(
-                f"{source}: the {role} column could be any of {_quoted(found)}. Rename or remove all but one."
-            )
-    return Columns(images[0], captions, next(iter(columns_like(["split"], names)), None))
+    found = {role: columns_like(patterns, names) for role, patterns in NAMES.items()}
+    image = only_column(source, "image", images or found["image"], names)
+    captions, others, optional = found["caption"], {}, ["split"]
+    asked = [found["question"], found["answer"]]
+    if all(asked) or (any(asked) and not captions):
+        others = {role: only_column(source, role, found[role], names) for role in ("question", "answer")}
+        optional += ["weights", "answer_type"]
+        # Beside questions, a comment or a title is a note, and may well be empty.
+        captions = columns_like(NAMES["caption"][:1], names)
+    if captions or not others:
+        optional.append("label")
+        if not _are_numbered(captions):
+            only_column(source, "caption", captions, names)
+    return Columns(image, captions, others | {role: found[role][0] for role in optional if found[role]})
+
+
+def only_column(source: object, role: str, found: Sequence[str], names: Sequence[str]) -> str:
+    """The one column `found` for a role that the table must have."""
+    if not found:
+        usual = "file_name" if role == "image" else role
+        raise (NoAnswersError if role == "answer" else NotAnnotationsError)(
+            f'{source}: no {role} column among {_quoted(names)}. Name the {role} column "{usual}".'
+        )
+    if len(found) > 1:
+        raise InputError(
+            f"{source}: the {role} column could be any of {_quoted(found)}. Rename or remove all but one."
+        )
+    return found[0]
+
+
+def header_score(names: Sequence[str]) -> int:
+    """How much a line looks like a header: the number of roles that it names."""
+    return sum(bool(columns_like(patterns, names)) for patterns in NAMES.values())
 
 
 def columns_like(patterns: Iterable[str], names: Sequence[str]) -> list[str]:
@@ -67,26 +102,9 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def as_text(value: object) -> str:
-    return "" if value is None else str(value).strip()
-
-
-def captions_in(cell: object) -> Sequence[object]:
-    """A cell holds one caption, a list of them, or such a list as JSON, Python or NumPy prints it."""
-    if isinstance(cell, str) and _LIST_OF_QUOTED.fullmatch(cell.strip()):
-        try:
-            # Item by item: NumPy prints no commas, and Python would join such strings into one.
-            return [_unquote(item) for item in re.findall(_QUOTED, cell)]
-        except (ValueError, SyntaxError):
-            return [cell]
-    return cell if isinstance(cell, list) else [cell]
-
-
-def _unquote(item: str) -> str:
-    try:
-        return json.loads(item)
-    except ValueError:
-        return ast.literal_eval(item)
+def _question(cells: Mapping[str, Any]) -> Question:
+    answers, weights = answers_in(cells["answer"]), weights_in(cells.get("weights"))
+    return Question(cells["question"], answers, weights, cells.get("answer_type"))
 
 
 def _are_numbered(names: Sequence[str]) -> bool:

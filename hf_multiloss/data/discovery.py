@@ -1,15 +1,18 @@
 """Finds the annotation files of a folder, and the split that each stands for."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from string import digits
 from typing import NamedTuple
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.flickr import is_token_file
 from hf_multiloss.data.folders import walk
 from hf_multiloss.data.layouts import READERS, read_rows
-from hf_multiloss.data.rows import NotCaptionsError, Row, listing
+from hf_multiloss.data.official_vqa import partner_of
+from hf_multiloss.data.rows import NoAnswersError, NotAnnotationsError, Row, listing
 from hf_multiloss.data.splits import split_called, split_mentioned
 
 # COCO's other annotations hold no captions, and take gigabytes to parse.
@@ -26,21 +29,29 @@ def read_annotations(source: Path) -> list[Annotations]:
     """Reads the file `source`, or all the annotation files that make up the folder `source`."""
     if not source.is_dir():
         return [Annotations(source, split_mentioned(source.name), read_rows(source))]
-    found, passed_over = [], {}
+    found, passed_over, other_halves = [], {}, set()
     for file in _candidates(source):
+        if file in other_halves:
+            continue
         try:
-            found.append(Annotations(file, _split_of(file, source), read_rows(file)))
-        except NotCaptionsError as error:
+            rows = read_rows(file)
+        except NotAnnotationsError as error:
             passed_over[file] = error
+            continue
+        found.append(Annotations(file, _split_of(file, source), rows))
+        if rows and rows[0].question:
+            other_halves.add(partner_of(file))
     if not found:
         raise _nothing_found(source, list(passed_over.values()))
     _refuse_lost_parts(source, found, passed_over)
     _refuse_rivals(source, found)
+    _refuse_mixed_tasks(source, found)
     return found
 
 
 def is_annotation_folder(folder: Path) -> bool:
-    return re.fullmatch("annotations?|anns?|captions?|labels?|metadata", folder.name.lower()) is not None
+    names = "annotations?|anns?|captions?|questions|labels?|metadata|flickr8k_text"
+    return re.fullmatch(names, folder.name.lower()) is not None
 
 
 def _candidates(top: Path) -> Iterator[Path]:
@@ -50,8 +61,13 @@ def _candidates(top: Path) -> Iterator[Path]:
         for name in names:
             if name.lower().endswith(tuple(READERS)) and not name.startswith(_OTHER_COCO_FILES):
                 file = folder / name
-                if any_name or _is_metadata(file):
+                if (any_name or _is_metadata(file)) and not _is_other_text(file):
                     yield file
+
+
+def _is_other_text(file: Path) -> bool:
+    """Notes, licences and lists, which may be empty or in any encoding, and promise no data."""
+    return file.suffix.lower() == ".txt" and not is_token_file(file)
 
 
 def _is_metadata(file: Path) -> bool:
@@ -62,18 +78,18 @@ def _split_of(file: Path, top: Path) -> str | None:
     return next(filter(None, map(split_mentioned, reversed(file.relative_to(top).parts))), None)
 
 
-def _nothing_found(folder: Path, reasons: list[NotCaptionsError]) -> InputError:
+def _nothing_found(folder: Path, reasons: list[NotAnnotationsError]) -> InputError:
     if len(reasons) == 1:
         return reasons[0]
     message = (
-        f"{folder}: no captions found. Add a metadata.csv with the columns file_name and caption, "
-        "or give a Karpathy or COCO JSON file."
+        f"{folder}: no captions or questions found. Add a metadata.csv with the columns file_name and "
+        "caption (or question and answer), or give a Karpathy, COCO or VQA JSON file."
     )
     return InputError(f"{message} Passed over:\n{listing(reasons)}" if reasons else message)
 
 
 def _refuse_lost_parts(
-    folder: Path, found: list[Annotations], passed_over: dict[Path, NotCaptionsError]
+    folder: Path, found: list[Annotations], passed_over: dict[Path, NotAnnotationsError]
 ) -> None:
     """A file may be passed over unless its name promises a part of the data that no other file gives."""
     homes = {part.file.parent for part in found}
@@ -81,7 +97,10 @@ def _refuse_lost_parts(
     splits = set(map(split_called, stated))
     for file, reason in passed_over.items():
         split = _split_of(file, folder) or ("train" if "caption" in file.name.lower() else None)
-        if (split and split not in splits) or (_is_metadata(file) and file.parent not in homes):
+        promised = (split and split not in splits) or (_is_metadata(file) and file.parent not in homes)
+        if isinstance(reason, NoAnswersError) and (split == "test" or not promised):
+            warnings.warn(f"{file}: not used, since its questions have no answers.", stacklevel=2)
+        elif promised:
             raise InputError(f"{reason} To do without this file, move it out of {folder}.")
 
 
@@ -92,7 +111,23 @@ def _refuse_rivals(folder: Path, found: list[Annotations]) -> None:
     own_folders = len(homes) == len(found) and all(homes.isdisjoint(home.parents) for home in homes)
     if (None in splits and len(splits) > 1) or not (len(splits) == len(found) or own_folders):
         raise InputError(
-            f"{folder}: more than one file could hold the captions:\n"
+            f"{folder}: more than one file could hold the annotations:\n"
             f"{listing(annotations.file for annotations in found)}\n"
             "Give the one you mean in place of the folder, or keep one per split, named train, val or test."
         )
+
+
+def _refuse_mixed_tasks(folder: Path, found: list[Annotations]) -> None:
+    """Every record of a dataset has the same keys."""
+    file_with = {_texts_of(row): part.file for part in found for row in part.rows[:1]}
+    if len(file_with) > 1:
+        raise InputError(
+            f"{folder}: its files hold different kinds of text:\n"
+            f"{listing(f'{file}: {texts}' for texts, file in file_with.items())}\n"
+            "Give them the same columns, or give the one you mean in place of the folder."
+        )
+
+
+def _texts_of(row: Row) -> str:
+    texts = {"captions": row.captions, "questions": row.question}
+    return " and ".join(name for name, value in texts.items() if value is not None)

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets import Dataset, DatasetDict, Features, Image, List, Value
+from datasets import ClassLabel, Dataset, DatasetDict, Image
 
 from hf_multiloss.data.columns import Columns, find_columns
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.rows import Records
 from hf_multiloss.data.splits import split_mentioned
-
-_TEXT_FEATURES = Features({"captions": List(Value("string")), "image_id": Value("string")})
+from hf_multiloss.data.storage import to_dataset
 
 
 def load_from_hub(name: str) -> DatasetDict:
@@ -22,7 +21,9 @@ def load_from_hub(name: str) -> DatasetDict:
     records, image_ids = Records(), []
     for part_name, part in parts.items():
         split = split_mentioned(part_name) or ("train" if len(parts) == 1 else part_name)
-        for index, cells in enumerate(part.select_columns(columns.names)):
+        features = part.features
+        for index, stored in enumerate(part.select_columns(columns.names)):
+            cells = {column: _named(value, features[column]) for column, value in stored.items()}
             image = cells[columns.image] or {}
             row = columns.read(f"{name}, {part_name}[{index}]", {**cells, columns.image: image.get("path")})
             image_ids.append(_content_hash(image))
@@ -32,8 +33,8 @@ def load_from_hub(name: str) -> DatasetDict:
     images = datasets.concatenate_datasets(list(parts.values())).select_columns(columns.image)
     if columns.image != "image":
         images = images.rename_column(columns.image, "image")
-    by_split = records.captions_by_split(name)
-    return DatasetDict({split: _with_captions(images, image_ids, found) for split, found in by_split.items()})
+    by_split = records.texts_by_split(name)
+    return DatasetDict({split: _with_texts(images, image_ids, found) for split, found in by_split.items()})
 
 
 def _download(name: str) -> DatasetDict:
@@ -57,6 +58,15 @@ def _columns_of(name: str, part: Dataset) -> Columns:
     return find_columns(name, part.column_names, images)
 
 
+def _named(value: Any, feature: Any) -> Any:
+    """Class numbers as their names. A hidden class, -1, has none."""
+    if isinstance(value, list):
+        return [_named(item, getattr(feature, "feature", None)) for item in value]
+    if isinstance(feature, ClassLabel) and value is not None:
+        return feature.int2str(value) if value >= 0 else None
+    return value
+
+
 def _content_hash(image: dict[str, Any]) -> str:
     """Stored images have no name to rely on, so equal bytes make one image. Empty if there is none."""
     content = image.get("bytes")
@@ -65,10 +75,10 @@ def _content_hash(image: dict[str, Any]) -> str:
     return hashlib.sha256(content).hexdigest()[:32] if content else ""
 
 
-def _with_captions(images: Dataset, image_ids: list[str], captions: dict[str, list[str]]) -> Dataset:
-    """One record for each image in `captions`, from the rows of `images`, which `image_ids` names."""
+def _with_texts(images: Dataset, image_ids: list[str], texts: dict[str, dict[str, Any]]) -> Dataset:
+    """One record for each image in `texts`, from the rows of `images`, which `image_ids` names."""
     row_of = {image_id: row for row, image_id in enumerate(image_ids)}
-    texts = {"captions": [captions.get(image_id, []) for image_id in image_ids], "image_id": image_ids}
+    chosen = {row_of[image_id]: {**texts[image_id], "image_id": image_id} for image_id in texts}
+    beside = to_dataset([chosen.get(row, {}) for row in range(len(images))])
     # Join, then select: the other order would write a copy of every image.
-    joined = datasets.concatenate_datasets([images, Dataset.from_dict(texts, _TEXT_FEATURES)], axis=1)
-    return joined.select([row_of[image_id] for image_id in captions], keep_in_memory=True)
+    return datasets.concatenate_datasets([images, beside], axis=1).select(list(chosen), keep_in_memory=True)

@@ -4,51 +4,46 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_multiloss.data.columns import CAPTION_NAMES, IMAGE_NAMES, as_text, columns_like, find_columns
+from hf_multiloss.data.cells import as_text
+from hf_multiloss.data.columns import find_columns
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.parsing import read_delimited, read_json, read_json_lines
-from hf_multiloss.data.rows import NotCaptionsError, Row
+from hf_multiloss.data.flickr import token_rows
+from hf_multiloss.data.official_vqa import vqa_rows
+from hf_multiloss.data.parsing import json_entries, read_json
+from hf_multiloss.data.rows import NotAnnotationsError, Row
+from hf_multiloss.data.tables import TABLE_READERS, Table, json_table, read_table
 
 
 def read_rows(file: Path) -> list[Row]:
     reader = READERS.get(file.suffix.lower())
     if reader is None:
-        raise NotCaptionsError(
+        raise NotAnnotationsError(
             f"{file}: not an annotation file. Give a {', '.join(READERS)} file or its folder."
         )
     return list(reader(file))
 
 
-def _delimited_rows(file: Path) -> Iterator[Row]:
-    header, table = read_delimited(file, header_score=_known_columns)
-    columns = find_columns(file, header)
-    return (columns.read(f"{file}, row {number}", cells) for number, cells in table)
-
-
-def _known_columns(names: list[str]) -> int:
-    return bool(columns_like(IMAGE_NAMES, names)) + bool(columns_like(CAPTION_NAMES, names))
-
-
-def _json_lines_rows(file: Path) -> Iterator[Row]:
-    table = list(read_json_lines(file))
-    columns = find_columns(file, list(dict.fromkeys(name for _, cells in table for name in cells)))
-    return (columns.read(f"{file}, row {number}", cells) for number, cells in table)
+def _table_rows(file: Path, table: Table) -> Iterator[Row]:
+    columns = find_columns(file, table.names)
+    return (columns.read(place, cells) for place, cells in table.rows)
 
 
 def _json_rows(file: Path) -> Iterator[Row]:
     document = read_json(file)
+    if not isinstance(document, dict):
+        return _table_rows(file, json_table(file, document))
     for (key, field), layout in JSON_LAYOUTS.items():
-        entries = document.get(key) if isinstance(document, dict) else None
+        entries = document.get(key)
         if isinstance(entries, list) and any(isinstance(entry, dict) and field in entry for entry in entries):
             return layout(file, document)
-    raise NotCaptionsError(
-        f'{file}: neither Karpathy JSON ("images" that have "sentences") nor COCO captions ("annotations" '
-        'that have a "caption"). Give such a file, or a metadata.csv with the columns file_name and caption.'
+    raise NotAnnotationsError(
+        f'{file}: neither Karpathy JSON ("images" that have "sentences"), COCO captions ("annotations" that '
+        'have a "caption"), official VQA nor a list of objects. Give such a file, or a metadata.csv.'
     )
 
 
 def _karpathy_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
-    for place, image in _entries(file, document, "images"):
+    for place, image in json_entries(file, document, "images"):
         name = "/".join(filter(None, (as_text(image.get("filepath")), as_text(image.get("filename")))))
         sentences = image.get("sentences")
         captions = list(map(_sentence_text, sentences if isinstance(sentences, list) else [sentences]))
@@ -64,12 +59,12 @@ def _sentence_text(sentence: object) -> object:
 
 def _coco_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
     images: dict[str, Row] = {}
-    for place, image in _entries(file, document, "images"):
+    for place, image in json_entries(file, document, "images"):
         key, name = as_text(image.get("id")), as_text(image.get("file_name"))
         if images.setdefault(key, Row(place, name, [])).image != name:
             raise InputError(f'{place}: "{name}" and "{images[key].image}" have one id. Give each its own.')
     captioned = set()
-    for place, annotation in _entries(file, document, "annotations"):
+    for place, annotation in json_entries(file, document, "annotations"):
         key = as_text(annotation.get("image_id"))
         captioned.add(key)
         if key in images:
@@ -79,21 +74,15 @@ def _coco_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
     yield from (row for key, row in images.items() if key not in captioned)
 
 
-def _entries(file: Path, document: dict[str, Any], key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if not isinstance(document.get(key), list):
-        raise InputError(f'{file}: no list called "{key}". Add it, or export the file again.')
-    for index, entry in enumerate(document[key]):
-        place = f"{file}, {key}[{index}]"
-        if not isinstance(entry, dict):
-            raise InputError(f"{place}: not a JSON object. Fix or remove this entry.")
-        yield place, entry
-
-
 READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    ".csv": _delimited_rows,
-    ".tsv": _delimited_rows,
+    **dict.fromkeys(TABLE_READERS, lambda file: _table_rows(file, read_table(file))),
     ".json": _json_rows,
-    ".jsonl": _json_lines_rows,
+    ".txt": token_rows,
 }
 # A JSON layout is known by one of its lists and a field of that list's entries.
-JSON_LAYOUTS = {("images", "sentences"): _karpathy_rows, ("annotations", "caption"): _coco_rows}
+JSON_LAYOUTS = {
+    ("images", "sentences"): _karpathy_rows,
+    ("annotations", "caption"): _coco_rows,
+    ("annotations", "answers"): vqa_rows,
+    ("questions", "question_id"): vqa_rows,
+}

@@ -3,8 +3,9 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
-from datasets import Dataset, DatasetDict, Features, List, Value
+from datasets import Dataset, DatasetDict
 
 from hf_multiloss.data.discovery import Annotations, is_annotation_folder, read_annotations
 from hf_multiloss.data.errors import InputError
@@ -13,18 +14,16 @@ from hf_multiloss.data.layouts import READERS
 from hf_multiloss.data.locating import locate_images
 from hf_multiloss.data.rows import Records
 from hf_multiloss.data.splits import SPLITS, split_called
-
-_FEATURES = Features(
-    {"image": Value("string"), "captions": List(Value("string")), "image_id": Value("string")}
-)
+from hf_multiloss.data.storage import to_dataset
 
 
 def load_image_text(source: str | os.PathLike[str]) -> DatasetDict:
-    """Returns `{"image", "captions", "image_id"}` records under `train`, `validation` and `test`.
+    """Returns one record per image under `train`, `validation` and `test`.
 
+    A record has `image` and `image_id`, and `captions`, `questions` and `label` as the source has them.
     `source` is an annotation file, its folder, or the `owner/name` of a Hub dataset. Only the splits that
     it has are returned; if it names none, all is `train`. No image is decoded. Missing images and empty
-    captions raise one `InputError` that lists them.
+    texts raise one `InputError` that lists them.
     """
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
     if os.fspath(source) and path.exists():
@@ -49,7 +48,7 @@ def _load_from_disk(source: Path) -> DatasetDict:
         folder, paths = locate_images(annotations)
         _add_rows(records, annotations, folder, paths)
         image_ids.update({path: _image_id(name, path, root) for name, path in paths.items()})
-    by_split = records.captions_by_split(source)
+    by_split = records.texts_by_split(source)
     return DatasetDict(
         {split: _to_dataset(by_split[split], image_ids) for split in SPLITS if split in by_split}
     )
@@ -88,8 +87,5 @@ def _image_id(name: str, path: str, root: Path) -> str:
     return path if relative.startswith("../") and Path(name).is_absolute() else relative
 
 
-def _to_dataset(captions: dict[str, list[str]], image_ids: dict[str, str]) -> Dataset:
-    ids = [image_ids[path] for path in captions]
-    return Dataset.from_dict(
-        {"image": list(captions), "captions": list(captions.values()), "image_id": ids}, _FEATURES
-    )
+def _to_dataset(texts: dict[str, dict[str, Any]], image_ids: dict[str, str]) -> Dataset:
+    return to_dataset([{"image": path, **texts[path], "image_id": image_ids[path]} for path in texts])

@@ -20,12 +20,12 @@ def locate_images(annotations: Annotations) -> tuple[Path, dict[str, str]]:
 
     One folder serves the whole file, so a missing image is never replaced by a namesake elsewhere.
     """
-    names = _portable(row.image for row in annotations.rows if row.image)
+    names = portable_names(row.image for row in annotations.rows if row.image)
     folder = _image_folder(annotations, list(names.values()))
     return folder, {name: path for name, portable in names.items() if (path := _find(folder, portable))}
 
 
-def _portable(names: Iterable[str]) -> dict[str, str]:
+def portable_names(names: Iterable[str]) -> dict[str, str]:
     """Maps names to ones with forward slashes, less the folder that they had on a Windows machine."""
     portable = {name: name.replace("\\", "/") for name in names}
     if os.name != "nt" and portable and all(PureWindowsPath(name).drive for name in portable):

@@ -19,7 +19,7 @@ MAX_LINES_ABOVE_HEADER = 50
 MAX_HEADER_LENGTH = 10_000
 
 # Numbers stay as written, so that a caption 3.50 keeps its zero and the id 7 equals the id "7".
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 
 
 def read_text(file: Path) -> str:
@@ -30,7 +30,7 @@ def read_text(file: Path) -> str:
         raise InputError(f"{file}: cannot be read ({error.strerror}). Check the file.") from error
     if decoded is None:
         raise InputError(
-            f"{file}: the encoding is not UTF-8 or UTF-16, and a guess could garble the captions. "
+            f"{file}: the encoding is not UTF-8 or UTF-16, and a guess could garble the text. "
             'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
         )
     text = str(decoded).replace("\r\n", "\n").replace("\r", "\n")
@@ -43,11 +43,30 @@ def read_json(file: Path) -> Any:
     return _parse_json(read_text(file), file, first_row=1)
 
 
+def read_lines(file: Path) -> Iterator[tuple[int, str]]:
+    """Yields the number and the text of each line that is not blank."""
+    return (item for item in enumerate(read_text(file).split("\n"), start=1) if item[1].strip())
+
+
+def json_entries(file: Path, document: object, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the place and the object of each entry in the document's list `key`."""
+    entries = document.get(key) if isinstance(document, dict) else None
+    if not isinstance(entries, list):
+        raise InputError(f'{file}: no list called "{key}". Add it, or export the file again.')
+    return json_objects(file, entries, key)
+
+
+def json_objects(file: Path, entries: list[Any], key: str = "entry ") -> Iterator[tuple[str, dict[str, Any]]]:
+    for index, entry in enumerate(entries):
+        place = f"{file}, {key}[{index}]"
+        if not isinstance(entry, dict):
+            raise InputError(f"{place}: not a JSON object. Fix or remove this entry.")
+        yield place, entry
+
+
 def read_json_lines(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields the number and the object of each row that is not blank."""
-    for number, line in enumerate(read_text(file).split("\n"), start=1):
-        if not line.strip():
-            continue
+    for number, line in read_lines(file):
         value = _parse_json(line, file, first_row=number)
         if not isinstance(value, dict):
             raise InputError(f"{file}, row {number}: not a JSON object. Write one {{...}} on each line.")
@@ -88,7 +107,7 @@ def _cells_by_row(
             if "".join(cells[width:]).strip():
                 raise InputError(
                     f"{file}, row {number}: more cells than the header has names. "
-                    "Put double quotes around a caption that contains the separator, or name the column."
+                    "Put double quotes around a text that contains the separator, or name the column."
                 )
             if "".join(cells).strip():
                 yield number, dict(zip(header, cells, strict=False))
@@ -101,7 +120,7 @@ def _cells_by_row(
 
 def _parse_json(text: str, file: Path, first_row: int) -> Any:
     try:
-        return _JSON.decode(text)
+        return JSON.decode(text)
     except json.JSONDecodeError as error:
         place = f"{file}, row {first_row + error.lineno - 1}, column {error.colno}"
         raise InputError(

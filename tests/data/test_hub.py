@@ -2,13 +2,15 @@ import io
 
 import datasets
 import pytest
-from datasets import Dataset, Image
+from datasets import ClassLabel, Dataset, Image
 from PIL import Image as PillowImage
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.images import open_image
+from hf_multiloss.data.labels import add_labels
 from hf_multiloss.data.loading import load_image_text
 from hf_multiloss.data.splits import hold_out
+from tests.data.reading import question
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
@@ -68,6 +70,35 @@ def test_a_split_column_overrides_the_name_of_the_part(publish):
         "train": {RED: ["a", "b"]},
         "validation": {BLUE: ["c"]},
     }
+
+
+def test_questions_merge_by_image(publish):
+    answers = [[{"answer": text} for text in texts] for texts in (["b", "a", "a", "a"], ["c"], ["d"])]
+    publish(train=table([RED, BLUE, RED], question=["p", "q", "r"], answers=answers))
+    records = load_image_text("someone/colours")["train"]
+    assert records.column_names == ["image", "questions", "image_id"]
+    assert [record["image"] for record in records] == [stored(RED), stored(BLUE)]
+    assert records["questions"][:] == [
+        [question("p", ["a", "b"], [0.75, 0.25], votes=4), question("r", ["d"])],
+        [question("q", ["c"])],
+    ]
+
+
+def test_class_numbers_become_their_names(publish):
+    classes = ClassLabel(names=["cold", "warm"])
+    publish(train=table([RED, BLUE, GREEN], text=list("abc"), label=[1, 0, -1]).cast_column("label", classes))
+    assert load_image_text("someone/colours")["train"]["label"][:] == ["warm", "cold", ""]
+
+
+def test_a_labels_file_names_stored_images_by_their_path(publish, tmp_path):
+    photos = [{**stored(RED), "path": "red.png"}, {**stored(BLUE), "path": "blue.png"}]
+    publish(train=Dataset.from_dict({"image": photos, "text": ["a", "b"]}).cast_column("image", Image()))
+    (tmp_path / "labels.csv").write_text("image,label\nblue.png,cold\nred.png,warm")
+    records = add_labels(load_image_text("someone/colours"), tmp_path / "labels.csv")["train"]
+    assert [(record["image"], record["label"]) for record in records] == [
+        (photos[0], "warm"),
+        (photos[1], "cold"),
+    ]
 
 
 def test_missing_images_and_captions_are_listed(publish):

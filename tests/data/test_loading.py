@@ -8,39 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.loading import load_image_text
+from tests.data.reading import coco_name, official_vqa, question, read, refusal
 
 HEADER = "file_name,text\n"
-
-
-@pytest.fixture
-def make(tmp_path):
-    """Writes a dataset folder. Images are empty files, since loading decodes none."""
-
-    def write(files, images="a.jpg b.jpg", folder="data"):
-        root = tmp_path / folder
-        names = images.split() if isinstance(images, str) else images
-        for name, content in {**dict.fromkeys(names, b""), **files}.items():
-            text = content if isinstance(content, str | bytes) else json.dumps(content)
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(text.encode() if isinstance(text, str) else text)
-        return root
-
-    return write
-
-
-def read(source):
-    return {
-        split: {record["image_id"]: record["captions"] for record in records}
-        for split, records in load_image_text(source).items()
-    }
-
-
-def refusal(source):
-    with pytest.raises(InputError) as caught:
-        load_image_text(source)
-    return str(caught.value)
 
 
 def karpathy(*entries, **extra):
@@ -228,14 +199,30 @@ WORDS = [
 NAMES = ["NA", "0012", "1990", "a b.jpg", "c,d.jpg", "é.png", "sub/e.JPG", "狗.jpg"]
 
 
-def as_table(rows, rng):
+def as_table(rows, rng, header=None):
     text = io.StringIO()
     quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
     writer = csv.writer(text, delimiter=rng.choice(",;\t|"), quoting=quoting, lineterminator="\n")
-    header = (rng.choice(["file_name", "Image", "filepath"]), rng.choice(["text", "Caption", "description"]))
+    image = rng.choice(["file_name", "Image", "filepath"])
+    header = (image, *(header or [rng.choice(["text", "Caption", "description"])]))
     order = rng.choice([1, -1])
     writer.writerows(row[::order] for row in [*rng.choice([[], [("Export",), ()]]), header, *rows])
     return text.getvalue()
+
+
+def as_objects(form, objects, escape):
+    if form.endswith(".json"):
+        return json.dumps(objects, ensure_ascii=escape, indent=1)
+    return "\n".join(json.dumps(cells, ensure_ascii=escape) for cells in objects)
+
+
+def as_saved(text, rng):
+    text = text.replace("\n", rng.choice(["\n", "\r\n", "\r"]))
+    return text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
+
+
+def phrase(rng):
+    return " ".join(rng.choices(WORDS, k=rng.randint(1, 4)))
 
 
 def as_form(form, captions, rng):
@@ -246,28 +233,69 @@ def as_form(form, captions, rng):
     if form == "lists.csv":
         show = rng.choice([json.dumps, repr, lambda texts: str(np.array(texts))])
         return as_table([(name, show(texts)) for name, texts in captions.items()], rng)
-    if form == "metadata.jsonl":
+    if form in ("metadata.jsonl", "list.json"):
         rows = rng.choice([pairs, captions.items()])
-        return "\n".join(
-            json.dumps({"file_name": name, "text": text}, ensure_ascii=escape) for name, text in rows
-        )
+        return as_objects(form, [{"file_name": name, "text": text} for name, text in rows], escape)
     entries = [(name, "train", texts) for name, texts in captions.items()]
     return json.dumps(
         coco(captions) if form == "coco.json" else karpathy(*entries), ensure_ascii=escape, indent=1
     )
 
 
-@pytest.mark.parametrize("form", ["rows.csv", "lists.csv", "metadata.jsonl", "coco.json", "karpathy.json"])
+@pytest.mark.parametrize(
+    "form", ["rows.csv", "lists.csv", "metadata.jsonl", "list.json", "coco.json", "karpathy.json"]
+)
 def test_records_written_in_any_form_read_back_equal(make, form):
     for seed in range(30):
         rng = random.Random(seed)
         captions = {
-            name: [" ".join(rng.choices(WORDS, k=rng.randint(1, 4))) for _ in range(rng.randint(1, 3))]
+            name: [phrase(rng) for _ in range(rng.randint(1, 3))]
             for name in rng.sample(NAMES, rng.randint(1, len(NAMES)))
         }
-        text = as_form(form, captions, rng).replace("\n", rng.choice(["\n", "\r\n", "\r"]))
-        content = text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        content = as_saved(as_form(form, captions, rng), rng)
         assert read(make({form: content}, NAMES)) == {"train": captions}, seed
+
+
+def random_question(rng):
+    """A record's question, and the answers as they were given."""
+    answers = rng.sample(WORDS, rng.randint(1, 3))
+    counts = sorted((rng.randint(1, 4) for _ in answers), reverse=True)
+    repeats = [answer for answer, count in zip(answers, counts, strict=True) for _ in range(count - 1)]
+    shares = [count / sum(counts) for count in counts]
+    expected = question(phrase(rng), answers, shares, sum(counts), rng.choice(["", "yes/no", "other"]))
+    return expected, answers + rng.sample(repeats, len(repeats))
+
+
+def as_vqa_files(form, entries, rng):
+    if form == "official":
+        return {
+            name: json.dumps(content, indent=1)
+            for name, content in official_vqa("train2014", entries).items()
+        }
+    wrap = rng.choice([list, lambda answers: [{"answer": answer, "sure": "yes"} for answer in answers]])
+    show = rng.choice([json.dumps, repr, lambda items: str(np.array(items))]) if form == "rows.csv" else list
+    rows = [
+        (coco_name("train2014", image), text, answers[0] if len(answers) == 1 else show(wrap(answers)), kind)
+        for image, text, answers, kind in entries
+    ]
+    header = ("Question", rng.choice(["answer", "answers"]), rng.choice(["answer_type", "Answer Type"]))
+    if form == "rows.csv":
+        return {form: as_table(rows, rng, header)}
+    objects = [dict(zip(("image", *header), row, strict=True)) for row in rows]
+    return {form: as_objects(form, objects, escape=rng.random() < 0.5)}
+
+
+@pytest.mark.parametrize("form", ["rows.csv", "metadata.jsonl", "list.json", "official"])
+def test_questions_written_in_any_form_read_back_equal(make, form):
+    for seed in range(30):
+        rng = random.Random(seed)
+        questions, entries = {}, []
+        for image in rng.choices(range(4), k=rng.randint(1, 8)):
+            expected, given = random_question(rng)
+            questions.setdefault(coco_name("train2014", image), []).append(expected)
+            entries.append((image, expected["question"], given, expected["answer_type"]))
+        files = {name: as_saved(text, rng) for name, text in as_vqa_files(form, entries, rng).items()}
+        assert read(make(files, list(questions)), "questions") == {"train": questions}, seed
 
 
 # Mistakes
@@ -319,6 +347,8 @@ MISTAKES = [
     ("m.json", {**coco({"a.jpg": ["x"]}), "images": []}, 'annotations[0], whose image_id "0" is not in'),
     ("m.json", {**coco({"a.jpg": ["x"]}), "images": ONE_ID}, "have one id"),
     ("m.json", {**coco({"a.jpg": ["x"]}), "images": None}, 'no list called "images"'),
+    ("m.json", [{"image": "a.jpg", "text": "x"}, 7], "entry [1]: not a JSON object"),
+    ("m.json", ["a.jpg"], "not a list of JSON objects"),
     ("m.docx", "x", "not an annotation file"),
 ]
 
@@ -368,6 +398,8 @@ def test_a_missing_path_is_not_taken_for_a_hub_name(source):
         ("coco-mini", {"train": 121, "validation": 176}, 5),
         ("formats/karpathy", {"train": 3, "validation": 3, "test": 3}, 5),
         ("formats/coco_captions", {"validation": 8}, 5),
+        ("formats/blip_eval", {"test": 16}, 5),
+        ("formats/blip_train", {"train": 8}, 5),
         ("formats/hf_imagefolder_csv", {"train": 16}, 1),
         ("formats/hf_imagefolder_jsonl", {"train": 16, "test": 8}, 1),
     ],

@@ -1,0 +1,123 @@
+"""Gives records their labels from a table, and checks labels for the tasks that use them."""
+
+import os
+import posixpath
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from datasets import Dataset, Image
+
+from hf_multiloss.data.cells import as_text, text_or_empty
+from hf_multiloss.data.columns import NAMES, columns_like, only_column
+from hf_multiloss.data.locating import portable_names
+from hf_multiloss.data.rows import Row, refuse
+from hf_multiloss.data.splits import has_image_paths
+from hf_multiloss.data.tables import read_table
+
+
+class _Image(NamedTuple):
+    id: str
+    path: str
+
+
+def add_labels(data: Mapping[str, Dataset], file: str | os.PathLike[str]) -> dict[str, Dataset]:
+    """Returns the splits with a `label` from `file`, a table of image and label, in place of any they had.
+
+    A name may have fewer folders in front than the `image_id`, or more. Rows for other images are ignored.
+    Images without a label or with several, and names that fit several images, raise one `InputError`.
+    """
+    path = Path(os.path.expanduser(file))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
+    images_of = {split: _images(records) for split, records in data.items()}
+    images = list(dict.fromkeys(image for images in images_of.values() for image in images))
+    rows_of, problems = _match(list(_read_labels(path)), images, path.parent.resolve())
+    label_of = {}
+    for image in images:
+        places = {row.label: row.place for row in rows_of.get(image, [])}
+        if len(places) == 1:
+            (label_of[image],) = places
+        elif places:
+            stated = " and ".join(f'"{label}" ({place})' for label, place in places.items())
+            problems.append(f'"{image.id}" has the labels {stated}')
+        else:
+            problems.append(f'no label for "{image.id}"')
+    refuse(path, problems, "Give each image one label, and its folder too where names repeat.")
+    return {
+        split: records.select_columns([name for name in records.column_names if name != "label"]).add_column(
+            "label", [label_of[image] for image in images_of[split]]
+        )
+        for split, records in data.items()
+    }
+
+
+def require_labels(data: Mapping[str, Dataset]) -> None:
+    """Raises one `InputError` for the records that have no label, which loading lets pass."""
+    problems = []
+    for split, records in data.items():
+        if "label" not in records.column_names:
+            problems.append(f"{split}: no labels")
+            continue
+        problems += [
+            f'{split}: "{image.id}" has no label, or several that differ'
+            for image, label in zip(_images(records), records["label"][:], strict=True)
+            if not as_text(label)
+        ]
+    refuse("The data", problems, 'Give each image one label, in a column "label" or with --labels_file.')
+
+
+def _read_labels(file: Path) -> Iterator[Row]:
+    names, rows = read_table(file)
+    image = only_column(file, "image", columns_like((*NAMES["image"], "imageid"), names), names)
+    label = only_column(file, "label", columns_like(NAMES["label"], names), names)
+    for place, cells in rows:
+        row = Row(place, as_text(cells.get(image)), label=text_or_empty(cells.get(label)))
+        if row.image and row.label:
+            yield row
+
+
+def _images(records: Dataset) -> list[_Image]:
+    """Names the image of each record without decoding it."""
+    if has_image_paths(records):
+        paths = records["image"][:]
+    else:
+        paths = records.select_columns("image").cast_column("image", Image(decode=False)).flatten()
+        paths = paths["image.path"][:]
+    ids = records["image_id"][:] if "image_id" in records.column_names else paths
+    return [_Image(as_text(key), as_text(path)) for key, path in zip(ids, paths, strict=True)]
+
+
+def _match(rows: list[Row], images: list[_Image], folder: Path) -> tuple[dict[_Image, list[Row]], list[str]]:
+    """Returns the rows of each image, and a problem for each name that fits several."""
+    whole, by_ending = defaultdict(set), defaultdict(set)
+    for image in images:
+        for name in image:
+            whole[_plain(name)].add(image)
+        for ending in _endings(_plain(image.id)):
+            by_ending[ending].add(image)
+    rows_of: dict[_Image, list[Row]] = defaultdict(list)
+    rows_with_more_folders: dict[_Image, list[Row]] = defaultdict(list)
+    problems = []
+    portable = portable_names(row.image for row in rows)
+    for row in rows:
+        name = _plain(portable[row.image])
+        fits = whole.get(_plain(posixpath.join(folder, name))) or whole.get(name) or by_ending.get(name)
+        found = fits or next((whole[ending] for ending in _endings(name) if ending in whole), set())
+        if len(ids := sorted({image.id for image in found})) > 1:
+            problems.append(f'{row.place}: "{row.image}" could be "{ids[0]}" or "{ids[1]}"')
+            continue
+        for image in found:
+            (rows_of if fits else rows_with_more_folders)[image].append(row)
+    # "old/1.jpg" may be another image, so it stands for "1.jpg" only where no row fits better.
+    return rows_with_more_folders | rows_of, problems
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
+
+
+def _endings(name: str) -> Iterable[str]:
+    """The name less its first folder, less its first two, and so on."""
+    parts = name.split("/")
+    return ("/".join(parts[start:]) for start in range(1, len(parts)))

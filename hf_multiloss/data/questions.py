@@ -1,0 +1,46 @@
+"""A question as a source states it, and as a record holds it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hf_multiloss.data.cells import as_text, fault_of, text_or_empty
+
+
+class Question(NamedTuple):
+    text: object
+    answers: Sequence[object]  # With repeats.
+    weights: Sequence[object] = ()
+    answer_type: object = None
+
+    def faults(self) -> list[str]:
+        faults = [fault_of(self.text, "question")]
+        faults += [fault_of(answer, "answer") for answer in self.answers or [None]]
+        if self.weights and len(self.weights) != len(self.answers):
+            faults.append(f"{len(self.weights)} weight(s) beside {len(self.answers)} answer(s)")
+        if not all(map(_is_positive, self.weights)):
+            faults.append(f"weights that are not all positive numbers ({self.weights!r:.60})")
+        return list(dict.fromkeys(filter(None, faults)))
+
+    def tally(self) -> dict[str, Any]:
+        """The record's form of a question without faults: distinct answers, by falling share."""
+        weights = [float(as_text(weight)) for weight in self.weights] or [1.0] * len(self.answers)
+        totals: dict[str, float] = {}
+        for answer, weight in zip(map(as_text, self.answers), weights, strict=True):
+            totals[answer] = totals.get(answer, 0) + weight
+        answers, total = sorted(totals, key=lambda answer: -totals[answer]), sum(weights)
+        are_counts = all(weight.is_integer() for weight in weights) and total < 2**63
+        return {
+            "question": as_text(self.text),
+            "answers": answers,
+            "weights": [totals[answer] / total for answer in answers],
+            "votes": int(total) if are_counts else len(weights),
+            "answer_type": text_or_empty(self.answer_type).lower(),
+        }
+
+
+def _is_positive(weight: object) -> bool:
+    try:
+        return 0 < float(as_text(weight)) < math.inf
+    except ValueError:
+        return False
