@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from hf_multiloss.data.parsing import JSON
@@ -29,9 +30,10 @@ def fault_of(value: object, role: str) -> str | None:
     return f"{'an' if role[0] in 'aeiou' else 'a'} {role} {fault}"
 
 
-def text_or_empty(value: object) -> str:
-    """For optional columns, which must not stop a run that does not use them."""
-    return "" if fault_of(value, "value") else as_text(value)
+def as_category(value: object) -> str:
+    """A label or an answer type. Empty if unusable, so that it cannot stop a run that has no use for it."""
+    # A no-break space or a decomposed accent would make a second class that looks like the first.
+    return "" if fault_of(value, "value") else " ".join(unicodedata.normalize("NFC", str(value)).split())
 
 
 def captions_in(cell: object) -> Sequence[object]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hf_multiloss.data.cells import answers_in, as_text, captions_in, text_or_empty, weights_in
+from hf_multiloss.data.cells import answers_in, as_category, as_text, captions_in, weights_in
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.questions import Question
 from hf_multiloss.data.rows import NoAnswersError, NotAnnotationsError, Row
@@ -43,7 +43,7 @@ class Columns(NamedTuple):
             self._captions(cells) if self.captions else None,
             as_text(others["split"]) if "split" in others else None,
             _question(others) if "question" in others else None,
-            text_or_empty(others["label"]) if "label" in others else None,
+            as_category(others["label"]) if "label" in others else None,
         )
 
     def _captions(self, cells: Mapping[str, Any]) -> list[object]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from datasets import Dataset, Image
 
-from hf_multiloss.data.cells import as_text, text_or_empty
+from hf_multiloss.data.cells import as_category, as_text
 from hf_multiloss.data.columns import NAMES, columns_like, only_column
 from hf_multiloss.data.locating import portable_names
 from hf_multiloss.data.rows import Row, refuse
@@ -72,7 +72,7 @@ def _read_labels(file: Path) -> Iterator[Row]:
     image = only_column(file, "image", columns_like((*NAMES["image"], "imageid"), names), names)
     label = only_column(file, "label", columns_like(NAMES["label"], names), names)
     for place, cells in rows:
-        row = Row(place, as_text(cells.get(image)), label=text_or_empty(cells.get(label)))
+        row = Row(place, as_text(cells.get(image)), label=as_category(cells.get(label)))
         if row.image and row.label:
             yield row
 

@@ -22,7 +22,7 @@ def vqa_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
     for key in questions | annotations:
         asked_at, asked = questions.get(key, ("", {}))
         answered_at, answered = annotations.get(key, ("", {}))
-        number = as_text(asked.get("image_id", answered.get("image_id")))
+        number = _as_id(asked.get("image_id", answered.get("image_id")))
         answers = answers_in(answered.get("answers"))
         yield Row(
             " and ".join(filter(None, (asked_at, answered_at))),
@@ -58,10 +58,15 @@ def _half(key: str, file: Path, document: dict[str, Any]) -> tuple[Path, Any, st
     )
 
 
+def _as_id(value: object) -> str:
+    """A pass through pandas can turn the id 25 into 25.0."""
+    return as_text(value).removesuffix(".0")
+
+
 def _entries_by_id(file: Path, document: Any, key: str) -> dict[str, tuple[str, dict[str, Any]]]:
     entries: dict[str, tuple[str, dict[str, Any]]] = {}
     for place, entry in json_entries(file, document, key):
-        question_id = as_text(entry.get("question_id"))
+        question_id = _as_id(entry.get("question_id"))
         if question_id in entries:
             raise InputError(f'{place}: the question_id "{question_id}" is used twice. Give each its own.')
         entries[question_id] = place, entry

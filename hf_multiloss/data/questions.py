@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hf_multiloss.data.cells import as_text, fault_of, text_or_empty
+from hf_multiloss.data.cells import as_category, as_text, fault_of
 
 
 class Question(NamedTuple):
@@ -35,7 +35,7 @@ class Question(NamedTuple):
             "answers": answers,
             "weights": [totals[answer] / total for answer in answers],
             "votes": int(total) if are_counts else len(weights),
-            "answer_type": text_or_empty(self.answer_type).lower(),
+            "answer_type": as_category(self.answer_type).lower(),
         }
 
 

@@ -38,6 +38,11 @@ def test_a_bad_label_stops_only_what_needs_labels(make, labels):
         require_labels(data)
 
 
+def test_labels_that_look_alike_are_one_class(make):
+    root = make({"m.csv": "image,text,label\na.jpg,x,caf\xe9 bar\nb.jpg,y,cafe\u0301\xa0 bar"})
+    assert read(root, "label") == {"train": {"a.jpg": "caf\xe9 bar", "b.jpg": "caf\xe9 bar"}}
+
+
 def test_data_without_labels_says_how_to_add_them(make):
     with pytest.raises(InputError, match=r"(?s)train: no labels.*--labels_file"):
         require_labels(load_image_text(make({"m.csv": "image,text\na.jpg,x"})))

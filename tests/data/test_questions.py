@@ -125,6 +125,12 @@ def test_official_entries_must_pair_up(make, keys, causes):
     assert all(cause in refusal(root) for cause in causes)
 
 
+def test_official_ids_may_be_written_as_floats(make):
+    asked = {"questions": [{"question_id": 0.0, "image_id": 25.0, "question": "Who?"}]}
+    root = make({**TRAIN_FILES, "v2_OpenEnded_mscoco_train2014_questions.json": asked}, [TRAIN])
+    assert questions_in(root) == {"train": EXPECTED["train"]}
+
+
 def test_splits_with_different_kinds_of_text_are_refused(make):
     root = make({"train.csv": "image,caption\na.jpg,x", "test.csv": HEADER + "b.jpg,Who?,me"})
     assert all(line in refusal(root) for line in ("train.csv: captions", "test.csv: questions"))
