@@ -10,10 +10,13 @@ if TYPE_CHECKING:
     from hf_multiloss.data.loading import load_image_text as load_image_text
     from hf_multiloss.evaluation.caption_metrics import CaptionMetrics as CaptionMetrics
     from hf_multiloss.inference.predictor import Predictor as Predictor
+    from hf_multiloss.losses.classification import ClassificationLoss as ClassificationLoss
     from hf_multiloss.losses.contrastive import ContrastiveLoss as ContrastiveLoss
     from hf_multiloss.losses.language_modeling import LanguageModelingLoss as LanguageModelingLoss
     from hf_multiloss.losses.matching import MatchingLoss as MatchingLoss
+    from hf_multiloss.losses.sigmoid import SigmoidLoss as SigmoidLoss
     from hf_multiloss.models.blip import MultiLossBlip as MultiLossBlip
+    from hf_multiloss.models.dual_encoder import DualEncoder as DualEncoder
     from hf_multiloss.objective.features import Features as Features
     from hf_multiloss.objective.loss import Loss as Loss
     from hf_multiloss.training.arguments import MultiLossArguments as MultiLossArguments
@@ -22,7 +25,9 @@ if TYPE_CHECKING:
 # Imported on first use: `--help` should not wait for torch, nor the trainer need `datasets` or `evaluate`.
 _MODULES = {
     "CaptionMetrics": "evaluation.caption_metrics",
+    "ClassificationLoss": "losses.classification",
     "ContrastiveLoss": "losses.contrastive",
+    "DualEncoder": "models.dual_encoder",
     "Features": "objective.features",
     "ImageTextCollator": "data.collator",
     "InputError": "data.errors",
@@ -33,6 +38,7 @@ _MODULES = {
     "MultiLossBlip": "models.blip",
     "MultiLossTrainer": "training.trainer",
     "Predictor": "inference.predictor",
+    "SigmoidLoss": "losses.sigmoid",
     "TrainingStopped": "data.errors",
     "load_image_text": "data.loading",
 }

@@ -14,13 +14,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    predict = commands.add_parser("predict", help="caption images", description="Caption images.")
+    about = "caption, question, search, match or classify images"
+    predict = commands.add_parser("predict", help=about, description=f"{about.capitalize()}.")
     predict.set_defaults(run=_predict)
     predict.add_argument("model", metavar="MODEL", help="a run's folder, or a Hub name")
     predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files, or folders to search")
     predict.add_argument("--format", choices=["text", "jsonl"], default="text")
     predict.add_argument("--batch_size", type=int, default=8)
     predict.add_argument("--device", help="such as cpu or cuda:1; by default the accelerator, if any")
+    job = predict.add_argument_group("what to do, other than caption or use the trained classes")
+    one_job = job.add_mutually_exclusive_group()
+    one_job.add_argument("--question", action="append", help="ask it of each image; may be repeated")
+    one_job.add_argument("--query", help="list the images that fit this text best")
+    one_job.add_argument(
+        "--match", action="append", metavar="TEXT", help="score it for each image; may be repeated"
+    )
+    one_job.add_argument("--classes", nargs="+", metavar="TEXT", help="give each image the nearest of these")
+    job.add_argument("--answers_file", help="with --question: pick from its lines, or from its JSON list")
+    job.add_argument("--top_k", type=int, help="with --query: the number to list; by default 10")
+    job.add_argument("--rerank", type=int, help="with --query: the number that ITM reorders; by default 0")
     saved = predict.add_argument_group("settings that default to those saved with the model")
     saved.add_argument("--prompt")
     saved.add_argument("--num_beams", type=int)
@@ -41,16 +53,11 @@ def _predict(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from hf_multiloss.inference.predictor import Predictor
+    from hf_multiloss.inference.rows import predict_rows
 
-    captions = Predictor.from_pretrained(options.model, options.device).stream_captions(
-        paths,
-        batch_size=options.batch_size,
-        prompt=options.prompt,
-        num_beams=options.num_beams,
-        max_new_tokens=options.max_new_tokens,
-        repetition_penalty=options.repetition_penalty,
-    )
-    for path, caption in zip(paths, tqdm(captions, total=len(paths), unit="image"), strict=True):
-        row = {"image": str(path), "caption": caption.text, "score": caption.score}
-        line = json.dumps(row, ensure_ascii=False) if options.format == "jsonl" else f"{path}\t{caption.text}"
+    predictor = Predictor.from_pretrained(options.model, options.device)
+    rows, shown = predict_rows(predictor, tqdm(paths, unit="image", delay=1), vars(options))
+    for row in rows:
+        cells = (f"{row[name]:.4f}" if name == "score" else row[name] for name in shown)
+        line = json.dumps(row, ensure_ascii=False) if options.format == "jsonl" else "\t".join(cells)
         tqdm.write(line, file=sys.stdout)

@@ -4,15 +4,12 @@ accelerate launch recipes/caption.py                            # the offline de
 accelerate launch recipes/caption.py --dataset_name my-photos/  # your own images
 """
 
-import shlex
-from typing import Any
-
 from hf_multiloss import MultiLossTrainer
 from hf_multiloss.data.errors import exit_on_input_error
 from hf_multiloss.training.command_line import parse_flags
-from hf_multiloss.training.inputs import load_model, load_splits
+from hf_multiloss.training.inputs import load_blip, load_splits
 from hf_multiloss.training.presets import choose_losses
-from hf_multiloss.training.results import prediction_rows, save_results, summary
+from hf_multiloss.training.results import report_results, say_what_comes_next
 
 DEFAULT_MODEL = "Salesforce/blip-image-captioning-large"
 # The demo's model is tiny and starts from nothing.
@@ -30,39 +27,23 @@ def main(arguments: list[str] | None = None) -> None:
     recipe, args = parse_flags(DEMO_DEFAULTS, arguments)
     losses = choose_losses("caption", args)
     data = load_splits(recipe, args)
-    model, processor = load_model(recipe, args, DEFAULT_MODEL)
+    model, processor = load_blip(recipe, args, DEFAULT_MODEL)
     trainer = MultiLossTrainer(
         model=model,
         processing_class=processor,
         losses=losses,
+        task="caption",
         args=args,
         train_dataset=data["train"],
         eval_dataset=data["validation"],
     )
 
-    before: Any = trainer.predict(data["validation"], metric_key_prefix="before")
+    before = trainer.predict(data["validation"], metric_key_prefix="before")
     training = trainer.train()
     trainer.save_model()
-    after = trainer.final_evaluation()
 
-    metrics = {**before.metrics, **training.metrics, **after.metrics}
-    rows = {"validation": prediction_rows(data["validation"], after, before)}
-    if args.do_predict:
-        test: Any = trainer.predict(data["test"])
-        metrics |= test.metrics
-        rows["test"] = prediction_rows(data["test"], test)
-    save_results(trainer, metrics, rows)
-
-    args.say(summary(metrics, rows["validation"]))
-    if args.load_best_model_at_end:
-        kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
-        args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
-    args.say(
-        f"\nSaved. Caption new images with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} IMAGES..."
-    )
-    if recipe.dataset_name is None:
-        args.say("That was the demo. Fine-tune a pretrained BLIP on your own images with:")
-        args.say("  accelerate launch recipes/caption.py --dataset_name my-photos/ --output_dir my-captioner")
+    report_results(trainer, data, before, training)
+    say_what_comes_next(trainer, recipe.dataset_name is None, "IMAGES...", "recipes/caption.py")
 
 
 if __name__ == "__main__":

@@ -8,13 +8,22 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from hf_multiloss.data.augmentation import random_crop
-from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.images import open_image
 from hf_multiloss.data.keys import stable_key
-from hf_multiloss.data.sampling import Record
+from hf_multiloss.data.records import (
+    Question,
+    Record,
+    TextKind,
+    captions_of,
+    kind_of,
+    label_of,
+    questions_of,
+)
+from hf_multiloss.data.tokens import pad, tokenize
+
+NO_LABEL = -1
 
 
 @dataclass
@@ -24,69 +33,93 @@ class ImageTextCollator:
     | Key | Shape | |
     |---|---|---|
     | `pixel_values` | (images, 3, height, width) | normalised |
-    | `input_ids`, `attention_mask` | (texts, longest) | `[CLS] caption [SEP]`, padded on the right |
+    | `input_ids`, `attention_mask` | (texts, longest) | `[CLS] text [SEP]`, padded on the right |
     | `image_of_text` | (texts,) | row of `pixel_values` |
     | `image_keys`, `text_keys` | (images,), (texts,) | equal where the images or the texts are the same |
+    | `label_keys` | (images,) | a class's number, the key of its name, or -1 |
     | `prompt_ids` | (tokens,) | fed to the decoder before each caption |
     | `filler` | () | true for a batch that only keeps its process in step |
 
-    `augment` crops, and `max_texts_per_image` draws that many captions. Both apply to records that carry an
-    `augmentation_seed`, which the trainer gives to training records only.
+    A text is a caption, or a question with its best answer. Questions add:
+
+    | Key | Shape | |
+    |---|---|---|
+    | `question_ids`, `question_mask` | (texts, longest) | the question alone |
+    | `answer_ids`, `answer_mask` | (answers, longest) | |
+    | `question_of_answer`, `answer_weights` | (answers,) | |
+
+    `augment` crops, and `max_texts_per_image` draws that many texts. Both apply to records that carry an
+    `augmentation_seed`, which the trainer gives to training records only. `texts` says which to use of
+    records that have both captions and questions.
     """
 
     processor: Any
     prompt: str = ""
     augment: bool = False
     max_texts_per_image: int | None = None
+    texts: TextKind | None = None
 
     def __call__(self, records: Sequence[Record]) -> dict[str, Tensor]:
-        captions = [self._captions(record) for record in records]
-        texts = tokenize(self.processor, [caption for group in captions for caption in group])
+        asks = (self.texts or kind_of(records[0])) == "questions"
+        groups = [self._draw((questions_of if asks else captions_of)(record), record) for record in records]
+        entries = [entry for group in groups for entry in group]
+        texts = tokenize(self.processor, [one.with_best_answer for one in entries] if asks else entries)
         images = [open_image(record["image"]) for record in records]
-        lengths = torch.tensor([len(text) for text in texts])
         return {
             "pixel_values": pixel_values(self.processor, list(map(self._view, images, records))),
-            "input_ids": pad_sequence(
-                [torch.tensor(text) for text in texts],
-                batch_first=True,
-                padding_value=self.processor.tokenizer.pad_token_id,
-            ),
-            "attention_mask": (torch.arange(int(lengths.max())) < lengths[:, None]).long(),
-            "image_of_text": torch.tensor([row for row, group in enumerate(captions) for _ in group]),
+            **self._padded(texts, "input_ids", "attention_mask"),
+            "image_of_text": _rows_of(groups),
             "image_keys": torch.tensor(list(map(_image_key, images, records))),
             "text_keys": torch.tensor([stable_key(*text) for text in texts]),
+            "label_keys": torch.tensor(list(map(_label_key, records))),
             "prompt_ids": torch.tensor(tokenize(self.processor, [self.prompt])[0][1:-1], dtype=torch.long),
             "filler": torch.tensor(any(record.get("filler") for record in records)),
+            **(self._questions_and_answers(entries) if asks else {}),
         }
 
-    def _captions(self, record: Record) -> Sequence[str]:
-        captions, seed, most = captions_of(record), record.get("augmentation_seed"), self.max_texts_per_image
-        if seed is None or most is None or most >= len(captions):
-            return captions
-        return random.Random(stable_key(seed, "texts")).sample(list(captions), most)
+    def _questions_and_answers(self, questions: Sequence[Question]) -> dict[str, Tensor]:
+        asked = tokenize(self.processor, [one.text for one in questions])
+        answers = tokenize(self.processor, [answer for one in questions for answer in one.answers])
+        return {
+            **self._padded(asked, "question_ids", "question_mask"),
+            **self._padded(answers, "answer_ids", "answer_mask"),
+            "question_of_answer": _rows_of([one.answers for one in questions]),
+            "answer_weights": torch.tensor([weight for one in questions for weight in one.answers.values()]),
+        }
+
+    def _padded(self, rows: list[list[int]], ids_name: str, mask_name: str) -> dict[str, Tensor]:
+        ids, mask = pad(rows, self.processor.tokenizer.pad_token_id or 0)
+        return {ids_name: ids, mask_name: mask.long()}
+
+    def _draw(self, texts: Sequence[Any], record: Record) -> Sequence[Any]:
+        seed, most = record.get("augmentation_seed"), self.max_texts_per_image
+        if seed is None or most is None or most >= len(texts):
+            return texts
+        return random.Random(stable_key(seed, "texts")).sample(list(texts), most)
 
     def _view(self, image: Image.Image, record: Record) -> Image.Image:
         seed = record.get("augmentation_seed")
         return random_crop(image, seed) if self.augment and seed is not None else image
 
 
-def tokenize(processor: Any, texts: Sequence[str]) -> list[list[int]]:
-    """`[CLS] text [SEP]` for each text. A "[SEP]" typed in a text stays text."""
-    return processor.tokenizer(list(texts), split_special_tokens=True, verbose=False)["input_ids"]
-
-
 def pixel_values(processor: Any, images: Sequence[Image.Image]) -> Tensor:
     return processor.image_processor(list(images), return_tensors="pt")["pixel_values"]
 
 
-def captions_of(record: Record) -> Sequence[str]:
-    captions = record.get("captions")
-    if isinstance(captions, str) or not captions or not all(isinstance(text, str) for text in captions):
-        raise InputError(
-            f'The record of {record.get("image", "an image")} has "captions": {captions!r}. '
-            'A record looks like {"image": "cat.jpg", "captions": ["a cat"]}.'
-        )
-    return captions
+def class_numbers(label_keys: Tensor, classes: Sequence[str]) -> Tensor:
+    """Each label's place among `classes`, or -1."""
+    places = {stable_key(name): place for place, name in enumerate(classes)}
+    numbers = [key if key < len(classes) else places.get(key, NO_LABEL) for key in label_keys.tolist()]
+    return label_keys.new_tensor(numbers)
+
+
+def _rows_of(groups: Sequence[Any]) -> Tensor:
+    return torch.tensor([row for row, group in enumerate(groups) for _ in group])
+
+
+def _label_key(record: Record) -> int:
+    label = label_of(record)
+    return NO_LABEL if label is None else label if isinstance(label, int) else stable_key(label)
 
 
 def _image_key(image: Image.Image, record: Record) -> int:

@@ -1,15 +1,14 @@
 """Which records each process sees when. A step's records depend on the seed, not on the layout."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hf_multiloss.data.keys import stable_key
+from hf_multiloss.data.records import Record
 from hf_multiloss.data.splits import has_image_paths
-
-Record = Mapping[str, Any]
 
 
 class Records(Protocol):

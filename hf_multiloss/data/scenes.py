@@ -1,9 +1,10 @@
-"""Generated scenes for the demo: a coloured shape somewhere on a plain ground, with captions."""
+"""Generated scenes for the demo: a coloured shape somewhere on a plain ground, with texts about it."""
 
 import json
 import math
 import random
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw
 
@@ -33,9 +34,14 @@ TEMPLATES = ("a {colour} {shape} in the {place}", "in the {place} there is a {co
 WORDS = sorted(
     {word for text in (*TEMPLATES, *COLOURS, *SHAPES, *PLACES) for word in text.split() if word.isalpha()}
 )
+QUESTIONS = {"colour": "what colour is it?", "shape": "what shape is it?", "place": "where is it?"}
+QUESTION_WORDS = sorted(
+    {word for text in QUESTIONS.values() for word in text[:-1].split()} - set(WORDS) | {"?"}
+)
 
 
-def draw_scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
+def draw_scene(rng: random.Random) -> tuple[Image.Image, dict[str, str]]:
+    """The image, and its colour, shape and place."""
     colour, shape, place = (rng.choice(list(choices)) for choices in (COLOURS, SHAPES, PLACES))
     x, y = (SIDE * (share + rng.uniform(-0.04, 0.04)) for share in PLACES[place])
     radius = SIDE * rng.uniform(0.17, 0.21)
@@ -46,16 +52,28 @@ def draw_scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
     grey = rng.randint(10, 50)
     image = Image.new("RGB", (SIDE, SIDE), (grey, grey, grey))
     ImageDraw.Draw(image).polygon(corners, fill=COLOURS[colour])
-    return image, [template.format(colour=colour, shape=shape, place=place) for template in TEMPLATES]
+    return image, {"colour": colour, "shape": shape, "place": place}
 
 
-def write_scenes(folder: Path, splits: dict[str, int]) -> None:
+def write_scenes(folder: Path, splits: dict[str, int], questions: bool = False) -> None:
     """An image folder with metadata, holding the given number of scenes per split. Always the same ones."""
     for split, count in splits.items():
         rng = random.Random(split)
         (folder / split).mkdir(parents=True, exist_ok=True)
         with (folder / split / "metadata.jsonl").open("w", encoding="utf-8") as metadata:
             for index in range(count):
-                image, captions = draw_scene(rng)
+                image, facts = draw_scene(rng)
                 image.save(folder / split / f"{index:04}.png")
-                print(json.dumps({"file_name": f"{index:04}.png", "captions": captions}), file=metadata)
+                for row in _questions(facts) if questions else [_captions_and_label(facts)]:
+                    print(json.dumps({"file_name": f"{index:04}.png", **row}), file=metadata)
+
+
+def _captions_and_label(facts: dict[str, str]) -> dict[str, Any]:
+    captions = [template.format(**facts) for template in TEMPLATES]
+    return {"captions": captions, "label": "{colour} {shape}".format(**facts)}
+
+
+def _questions(facts: dict[str, str]) -> list[dict[str, Any]]:
+    return [
+        {"question": text, "answer": facts[kind], "answer_type": kind} for kind, text in QUESTIONS.items()
+    ]

@@ -1,25 +1,53 @@
 """Using a trained model."""
 
 import os
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any, Self, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import tee
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
-from PIL import Image
+from torch import Tensor
 
 from hf_multiloss.data.collator import pixel_values
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.images import ImageSource, open_image
-from hf_multiloss.inference.captioning import Caption, write_captions
-from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.inference import scoring
+from hf_multiloss.inference.answering import Answerer
+from hf_multiloss.inference.generation import Prediction, write_captions
+from hf_multiloss.inference.inputs import Images, Texts, batches_of, each_image, each_text, pair_up
+from hf_multiloss.losses.similarity import saved_temperature
+from hf_multiloss.models.loading import load_any_model
 from hf_multiloss.models.opening import load_processor
+from hf_multiloss.models.text import EncodedImages
+
+BATCH_SIZE = 8
+PROJECTIONS = ("vision_proj", "text_proj")
+
+T = TypeVar("T")
+
+
+class Match(NamedTuple):
+    probability: float | None  # by the ITM head, if the model has one
+    similarity: float | None  # the cosine of the two embeddings, if the model has them
+
+    @property
+    def score(self) -> float | None:
+        return self.similarity if self.probability is None else self.probability
+
+
+class Hit(NamedTuple):
+    image: ImageSource
+    score: float
 
 
 class Predictor:
-    """A model with its processor. Images are read exactly as in training."""
+    """A model with its processor. Images are read exactly as in training.
 
-    def __init__(self, model: MultiLossBlip, processor: Any) -> None:
+    Where a method takes images and texts, it pairs them in order. A single image or text goes with all of
+    the other kind, and an image that stands several times is encoded once. `batch_size` counts images.
+    """
+
+    def __init__(self, model: Any, processor: Any) -> None:
         self.model = model
         self.processor = processor
 
@@ -31,26 +59,136 @@ class Predictor:
             device = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError) as error:  # a CPU-only build asserts
             raise InputError(f'The device "{device}" is not available: {error}') from error
-        return cls(MultiLossBlip.from_pretrained(name).to(device), load_processor(name))
+        return cls(load_any_model(name).to(device), load_processor(name))
 
-    def caption(self, images: ImageSource | Iterable[ImageSource], **options: Any) -> list[Caption]:
-        """One caption for each image, with `.text` and `.score`. Options as in `stream_captions`."""
-        return list(self.stream_captions(images, **options))
+    def caption(
+        self, images: Images, batch_size: int = BATCH_SIZE, prompt: str | None = None, **options: Any
+    ) -> list[Prediction]:
+        """One caption for each image. The prompt and `generate`'s options default to the saved ones."""
+        self._require(self.model.task != "vqa" and self.model.is_trained("text_decoder"), "write captions")
+        return [
+            caption
+            for encoded in self._encode(images, batch_size)
+            for caption in write_captions(self.model, self.processor, encoded.states, prompt, **options)
+        ]
 
-    def stream_captions(
+    def answer(
         self,
-        images: ImageSource | Iterable[ImageSource],
-        batch_size: int = 8,
-        prompt: str | None = None,
-        **generation_options: Any,
-    ) -> Iterator[Caption]:
-        """Yields captions batch by batch. The prompt and generation options default to the saved ones."""
-        if batch_size < 1:
-            raise InputError(f"The batch size is {batch_size}. Give at least 1.")
-        one = isinstance(images, str | os.PathLike | Image.Image | dict)
-        waiting: Iterator[Any] = iter(cast(Iterable, [images] if one else images))
+        images: Images,
+        questions: Texts,
+        candidates: Sequence[str] | None = None,
+        batch_size: int = BATCH_SIZE,
+        **options: Any,
+    ) -> list[Prediction]:
+        """One answer for each pair: written with `generate`'s options, or the likeliest of `candidates`."""
+        can = self.model.task == "vqa" and self.model.is_trained("text_encoder", "text_decoder")
+        self._require(can, "answer questions")
+        answerer = Answerer(self.model, self.processor, candidates, **options)
+        return self._for_pairs(images, questions, batch_size, answerer)
+
+    def match(self, images: Images, texts: Texts, batch_size: int = BATCH_SIZE) -> list[Match]:
+        """How well each pair's text fits its image."""
+        model = self.model
+        has_head, has_embeddings = model.is_trained("itm_head"), model.is_trained(*PROJECTIONS)
+        self._require(has_head or has_embeddings, "match images with texts")
+
+        def score(encoded: EncodedImages, ids: Sequence[list[int]], rows: Tensor) -> list[Match]:
+            probabilities: list[Any] = [None] * len(ids)
+            similarities = probabilities
+            if has_head:
+                probabilities = scoring.match_log_odds(model, encoded, ids, rows).sigmoid().tolist()
+            if has_embeddings:
+                image_embeds = scoring.embed_images(model, encoded)[rows.cpu()]
+                similarities = (image_embeds * scoring.embed_texts(model, ids)).sum(1).tolist()
+            return list(map(Match, probabilities, similarities))
+
+        return self._for_pairs(images, texts, batch_size, score)
+
+    def embed_images(self, images: Images, batch_size: int = BATCH_SIZE) -> Tensor:
+        """(images, dim), of unit length, on the CPU."""
+        empty = self._no_embeddings()
+        batches = self._encode(images, batch_size)
+        return torch.cat([empty, *(scoring.embed_images(self.model, encoded) for encoded in batches)])
+
+    def embed_texts(self, texts: Texts) -> Tensor:
+        """(texts, dim), of unit length, on the CPU."""
+        empty = self._no_embeddings()
+        ids = scoring.texts_to_ids(self.model, self.processor, each_text(texts))
+        return scoring.embed_texts(self.model.eval(), ids) if ids else empty
+
+    def search(
+        self, images: Images, query: str, top_k: int = 10, rerank: int = 0, batch_size: int = BATCH_SIZE
+    ) -> list[Hit]:
+        """The images that fit the text best, by cosine.
+
+        With `rerank`, ITM reorders that many of the best, or `top_k` if more. Their score is then ITM's
+        log-odds plus the cosine.
+        """
+        if top_k < 1 or rerank < 0:
+            raise InputError(f"top_k is {top_k} and rerank {rerank}. Give at least 1 and 0.")
+        self._require(not rerank or self.model.is_trained("itm_head"), "re-rank, which needs an ITM head")
+        [text], (to_embed, to_list) = self.embed_texts([query]), tee(each_image(images))
+        scores, order = (self.embed_images(to_embed, batch_size) @ text).sort(descending=True, stable=True)
+        sources, count = list(to_list), max(top_k, rerank)
+        scores, best = scores[:count], [sources[index] for index in order[:count].tolist()]
+        if rerank and best:
+            log_odds = self._for_pairs(
+                best, query, batch_size, lambda *pairs: scoring.match_log_odds(self.model, *pairs)
+            )
+            scores = scoring.reranking_score(torch.stack(log_odds), scores)
+        return sorted(map(Hit, best, scores.tolist()), key=lambda hit: -hit.score)[:top_k]
+
+    @torch.no_grad()
+    def classify(
+        self, images: Images, classes: Sequence[str] | None = None, batch_size: int = BATCH_SIZE
+    ) -> list[Prediction]:
+        """Each image's likeliest class with its probability: by the trained head, or among `classes`.
+
+        Those are compared with the image as texts, so write them as the captions were.
+        """
+        model = self.model
+        if classes is None:
+            self._require(model.is_trained("classifier"), "classify unless you give the classes as texts")
+            names = model.classes
+            logits = (model.class_logits(encoded) for encoded in self._encode(images, batch_size))
+        else:
+            names = list(dict.fromkeys(each_text(classes)))
+            if len(names) < 2:
+                raise InputError(f"The classes are {names}. Give two or more.")
+            texts = self.embed_texts(names) / saved_temperature(model.losses.state_dict())
+            logits = (scoring.embed_images(model, one) @ texts.T for one in self._encode(images, batch_size))
+        best = (row.float().softmax(0).max(0) for batch in logits for row in batch)
+        return [Prediction(names[int(index)], float(probability)) for probability, index in best]
+
+    def _encode(self, images: Images, batch_size: int) -> Iterator[EncodedImages]:
         self.model.eval()
-        while batch := [open_image(image) for image in islice(waiting, batch_size)]:
+        for batch in batches_of(each_image(images), batch_size):
+            pixels = pixel_values(self.processor, list(map(open_image, batch)))
             with torch.no_grad():
-                states = self.model.vision_model(pixel_values(self.processor, batch).to(self.model.device))
-            yield from write_captions(self.model, self.processor, states, prompt, **generation_options)
+                encoded = self.model.encode_images(pixels.to(self.model.device))
+            yield encoded
+
+    def _for_pairs(
+        self, images: Images, texts: Texts, batch_size: int, predict: Callable[..., Iterable[T]]
+    ) -> list[T]:
+        """`predict` gets a batch of encoded images, their texts' ids, and each text's image row."""
+        distinct, texts = pair_up(images, texts)
+        ids = scoring.texts_to_ids(self.model, self.processor, texts)
+        results: dict[int, T] = {}
+        for batch in batches_of(distinct, batch_size):
+            [encoded] = self._encode([one.image for one in batch], batch_size)
+            pairs = [pair for one in batch for pair in one.pairs]
+            rows = torch.tensor([row for row, one in enumerate(batch) for _ in one.pairs])
+            found = predict(encoded, [ids[pair] for pair in pairs], rows.to(self.model.device))
+            results.update(zip(pairs, found, strict=True))
+        return [results[pair] for pair in range(len(texts))]
+
+    def _no_embeddings(self) -> Tensor:
+        self._require(self.model.is_trained(*PROJECTIONS), "embed images and texts")
+        return torch.empty(0, self.model.vision_proj.out_features)
+
+    def _require(self, can: bool, ability: str) -> None:
+        if not can:
+            raise InputError(
+                f"This {self.model.task} model cannot {ability}. Use or train one that has the loss for it."
+            )

@@ -1,56 +1,40 @@
 """Image-text contrastive loss (ITC)."""
 
-import math
-from collections.abc import Mapping
 from typing import Literal, get_args
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.objective.features import Features
-from hf_multiloss.objective.gradients import with_gradient_of
-from hf_multiloss.objective.loss import Loss, check_share
+from hf_multiloss.objective.loss import check_share
+from hf_multiloss.objective.step import held_for
+from hf_multiloss.objective.teacher import Queue, Teacher
+from hf_multiloss.objective.towers import Towers
 
 Direction = Literal["both", "image_to_text", "text_to_image"]
 
-DEFAULT_TEMPERATURE = 0.07
-LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 0.001, 0.5
+BLIP_MOMENTUM = 0.995
 
 
-class Temperature(nn.Module):
-    """A module of its own, since ZeRO-3 gathers a parameter only while its module runs, and ITM reads it."""
-
-    log: Tensor  # so that an optimizer step changes the temperature by a share, and never past zero
-
-    def __init__(self, start: float, learned: bool) -> None:
-        super().__init__()
-        if learned:
-            self.log = nn.Parameter(torch.tensor(math.log(start)))
-        else:
-            self.register_buffer("log", torch.tensor(math.log(start)))
-
-    def forward(self) -> Tensor:
-        value = self.log.float()
-        if isinstance(self.log, nn.Parameter):
-            # Not in place, which ZeRO loses. The gradient passes, or it could never leave a bound.
-            bounded = value.clamp(math.log(LOWEST_TEMPERATURE), math.log(HIGHEST_TEMPERATURE))
-            value = with_gradient_of(bounded, value)
-        return value.exp()
-
-
-class ContrastiveLoss(Loss):
+class ContrastiveLoss(SimilarityLoss):
     """InfoNCE over all pairs of the step, as in BLIP (Li et al. 2022). Positives share the target equally.
+
+    Any of the last four options turns a teacher on. In training, the model's embeddings are then compared
+    with the teacher's, of this step and of the queue. Evaluation always uses the plain form.
 
     Args:
         temperature: By default the checkpoint's, or 0.07 if it has none.
         learn_temperature: Train it, within 0.001 and 0.5.
-        label_smoothing: The share of the target that is spread over all pairs.
+        label_smoothing: The share of the target that is spread over all pairs. 0.1 gives CLIP's form.
         direction: Rank texts for each image, images for each text, or take the mean of both.
+        momentum: The share of itself that the teacher keeps at each step; by default 0.995.
+        queue_size: The number of earlier pairs to compare with.
+        alpha: The teacher's share of the target.
+        alpha_warmup_steps: Steps over which that share grows from 0. BLIP takes the first epoch.
     """
-
-    whole_step = True
 
     def __init__(
         self,
@@ -59,42 +43,69 @@ class ContrastiveLoss(Loss):
         learn_temperature: bool = True,
         label_smoothing: float = 0.0,
         direction: Direction = "both",
+        momentum: float | None = None,
+        queue_size: int = 0,
+        alpha: float = 0.0,
+        alpha_warmup_steps: int = 0,
     ) -> None:
-        super().__init__(weight)
+        super().__init__(weight, temperature, learn_temperature)
         if direction not in get_args(Direction):
             raise InputError(f'The direction "{direction}" is unknown. Choose from {get_args(Direction)}.')
-        highest = HIGHEST_TEMPERATURE if learn_temperature else math.inf
-        if temperature is not None and not LOWEST_TEMPERATURE <= temperature <= highest:
-            raise InputError(
-                f"The temperature is {temperature}. It must be at least {LOWEST_TEMPERATURE}, "
-                f"and at most {HIGHEST_TEMPERATURE} when it is learned."
-            )
+        if min(queue_size, alpha_warmup_steps) < 0:
+            raise InputError("The contrastive loss's queue size and warm-up steps cannot be negative.")
         self.direction = direction
         self.label_smoothing = check_share("The contrastive loss's label smoothing", label_smoothing)
-        self._temperature_was_given = temperature is not None
-        self.temperature = Temperature(temperature or DEFAULT_TEMPERATURE, learn_temperature)
+        self.has_teacher = momentum is not None or any((queue_size, alpha, alpha_warmup_steps))
+        self.momentum = check_share("The teacher's momentum", BLIP_MOMENTUM if momentum is None else momentum)
+        self.queue_size = queue_size
+        self.alpha = check_share("The teacher's share of the target, alpha,", alpha)
+        self.alpha_warmup_steps = alpha_warmup_steps
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
-        if not self._temperature_was_given:
-            super().restore(saved)
+    def start_step(self, model: Towers) -> None:
+        if self.has_teacher:
+            Teacher(self.run_state).follow(model, self.momentum)
+            self.run_state["step"] = self.run_state.get("step", torch.tensor(-1)) + 1
 
-    def similarities(self, features: Features) -> Tensor:
-        """(pairs, pairs): pair i's image against pair j's text, divided by the temperature."""
-        images, texts = features.step_image_embeds, features.step_text_embeds
-        # fp32: similarities near 1 round together in half precision.
-        with torch.autocast(features.device.type, enabled=False):
-            return images @ texts.T / self.temperature()
+    def rows_for_step(self, features: Features) -> dict[str, Tensor]:
+        return features.pair_embeds_with(Teacher(self.run_state).weights) if self._is_taught else {}
 
     def forward(self, features: Features) -> Tensor:
+        if self._is_taught:
+            return self._against_teacher(features)
         logits = self.similarities(features)
         positives = features.step.positives.to(features.device)
+        sides = {"images": (logits, positives), "texts": (logits.T, positives.T)}
+        return torch.stack([self._info_nce(*sides[side]) for side, _ in self._sides]).mean()
+
+    def _against_teacher(self, features: Features) -> Tensor:
+        step, queue = features.step, Queue(self.run_state, self.queue_size)
+        student = {"images": features.step_image_embeds, "texts": features.step_text_embeds}
+        teacher = features.step_tables | {"images.keys": step.image_keys, "texts.keys": step.text_keys}
+        known = queue.behind(teacher)
         terms = []
-        if self.direction != "text_to_image":
-            terms.append(self._info_nce(logits, positives))
-        if self.direction != "image_to_text":
-            terms.append(self._info_nce(logits.T, positives.T))
+        for side, other in self._sides:
+            positives = held_for(teacher[f"{side}.keys"], known[f"{side}.keys"], known[f"{other}.keys"])
+            with torch.no_grad():
+                opinion = self.compare(teacher[side], known[other]).softmax(1) if self.alpha else None
+            logits = self.compare(student[side], known[other])
+            terms.append(self._info_nce(logits, positives.to(features.device), opinion))
+        if features.ends_step:
+            queue.keep(known)
         return torch.stack(terms).mean()
 
-    def _info_nce(self, logits: Tensor, positives: Tensor) -> Tensor:
+    def _info_nce(self, logits: Tensor, positives: Tensor, opinion: Tensor | None = None) -> Tensor:
         targets = positives / positives.sum(1, keepdim=True)
+        if opinion is not None:
+            grown = int(self.run_state["step"]) / self.alpha_warmup_steps if self.alpha_warmup_steps else 1
+            targets = targets.lerp(opinion, self.alpha * min(1, grown))
         return F.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)
+
+    @property
+    def _is_taught(self) -> bool:
+        return self.has_teacher and self.training
+
+    @property
+    def _sides(self) -> list[tuple[str, str]]:
+        """What ranks, and what is ranked."""
+        sides = {"image_to_text": ("images", "texts"), "text_to_image": ("texts", "images")}
+        return [pair for name, pair in sides.items() if self.direction in (name, "both")]

@@ -8,7 +8,11 @@ from hf_multiloss.objective.loss import Loss, check_share
 
 
 class LanguageModelingLoss(Loss):
-    """Next-token cross-entropy of the captions given their image: the mean over the step's target tokens."""
+    """Next-token cross-entropy, as in BLIP (Li et al. 2022).
+
+    For captions it is the mean over the step's target tokens. For questions it is summed over each answer's
+    tokens, weighted by answer, and averaged over the step's questions.
+    """
 
     parts = frozenset({"text_decoder"})
 
@@ -17,8 +21,8 @@ class LanguageModelingLoss(Loss):
         self.label_smoothing = check_share("The language-modelling loss's label smoothing", label_smoothing)
 
     def forward(self, features: Features) -> Tensor:
-        logits, targets = features.next_tokens
-        total = F.cross_entropy(
-            logits.float(), targets, reduction="sum", label_smoothing=self.label_smoothing
+        logits, targets, weights = features.next_tokens
+        losses = F.cross_entropy(
+            logits.float(), targets, reduction="none", label_smoothing=self.label_smoothing
         )
-        return features.mean(total, over="tokens")
+        return features.mean(losses, over="tokens") if weights is None else features.mean(weights * losses)

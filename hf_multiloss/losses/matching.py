@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_multiloss.losses.contrastive import ContrastiveLoss
+from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import Loss, check_share
 
@@ -13,8 +13,8 @@ class MatchingLoss(Loss):
     """Tells matching pairs from hard negatives, as in BLIP (Li et al. 2022).
 
     Each pair gives up to three rows: itself, its image with a negative text, and its text with a negative
-    image. Negatives come from the whole step, in proportion to the softmax of the contrastive loss's
-    similarities, or uniformly when that loss is off. The loss is the mean over the step's rows.
+    image. Negatives come from the whole step, in proportion to the softmax of the contrastive or sigmoid
+    loss's similarities, or uniformly when both are off. The loss is the mean over the step's rows.
     """
 
     parts = frozenset({"text_encoder", "itm_head"})
@@ -34,7 +34,7 @@ class MatchingLoss(Loss):
     def draw_rows(self, features: Features) -> tuple[Tensor, Tensor]:
         """For each of the step's rows, the pair that gives its image and the pair that gives its text."""
         positives = features.step.positives
-        contrastive = [loss for loss in features.losses.values() if isinstance(loss, ContrastiveLoss)]
+        contrastive = [loss for loss in features.losses.values() if isinstance(loss, SimilarityLoss)]
         logits = contrastive[0].similarities(features).cpu() if contrastive else torch.zeros(positives.shape)
         generator = features.generator("negatives")
         images, negative_texts = draw_negatives(logits, positives, generator)

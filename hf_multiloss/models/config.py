@@ -17,6 +17,7 @@ LAYOUTS = {
     RETRIEVER: ["text_encoder", "vision_proj", "text_proj", "itm_head"],
     ANSWERER: ["text_encoder", "text_decoder"],
 }
+LAYOUT_OF_TASK = {"caption": CAPTIONER, "retrieval": RETRIEVER, "vqa": ANSWERER}
 FORMAT_VERSION = 1
 
 
@@ -26,6 +27,8 @@ class MultiLossConfig(BlipConfig):
 
     - `layout`: the stock class that opens the checkpoint; written as `architectures`
     - `parts`: the children that it holds besides the vision tower
+    - `untrained`: those of them that only fill the layout, since no loss has used them
+    - `classes`: the names of the classifier's outputs
     - `shared_text`: whether encoder and decoder share all but self-attention
     - `loss_state`: shape and type of each tensor that belongs to a loss
     - `prompt`: the text that every caption was trained to follow
@@ -37,11 +40,7 @@ class MultiLossConfig(BlipConfig):
         layout = (self.architectures or [CAPTIONER])[0]
         if layout not in LAYOUTS:
             raise InputError(f"The checkpoint is a {layout}. Use a {', a '.join(LAYOUTS)} checkpoint.")
-        if saved.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-            raise InputError("The checkpoint was saved by a later release. Upgrade hf_multiloss.")
-        self.multiloss: dict[str, Any] = (
-            _no_extras(layout) | {"prompt": ""} | saved | {"format": FORMAT_VERSION, "layout": layout}
-        )
+        self.multiloss = read_record(_no_extras(layout) | saved) | {"layout": layout}
 
     def forget_extras_if_only_they_lack(self, missing_weights: Collection[str]) -> bool:
         """A stock class that saves one of our checkpoints again keeps this record, but drops the extras."""
@@ -60,5 +59,13 @@ class MultiLossConfig(BlipConfig):
         return entries | {"architectures": [entries["multiloss"].pop("layout")]}
 
 
+def read_record(saved: dict[str, Any]) -> dict[str, Any]:
+    """The `multiloss` entry of any of our configs."""
+    if saved.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        raise InputError("The checkpoint was saved by a later release. Upgrade hf_multiloss.")
+    empty = {"parts": [], "untrained": [], "classes": [], "loss_state": {}, "prompt": ""}
+    return empty | saved | {"format": FORMAT_VERSION}
+
+
 def _no_extras(layout: str) -> dict[str, Any]:
-    return {"parts": LAYOUTS[layout], "shared_text": False, "loss_state": {}}
+    return {"parts": LAYOUTS[layout], "shared_text": False, "loss_state": {}, "classes": []}

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +11,33 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.models.base import MultiLossModel
 
-# Every linear layer inside the vision and text towers.
-DEFAULT_TARGETS = ["qkv", "projection", "fc1", "fc2", "query", "key", "value", "dense"]
-HEADS = ("vision_proj", "text_proj", "itm_head", "losses")
+HEADS = ("vision_proj", "text_proj", "itm_head", "classifier", "losses")
 # The vocabulary head is the word embedding too, so merging an adapter into one would change the other.
 NEVER_ADAPTED = rf"({'|'.join(HEADS)})(\..*)?|text_decoder\.cls\..*|.*\.word_embeddings"
+CHANGING_BUFFERS = r"\.losses\.|\.(running_mean|running_var|num_batches_tracked)$"
 # Not beside the merged weights, where `from_pretrained` would find it and apply it a second time.
 ADAPTER_FOLDER = "adapter"
 
 
-def add_adapter(model: MultiLossBlip, config: LoraConfig, freeze_vision: bool) -> Any:
-    """Changes the model in place. The heads and the losses' parameters train in full."""
+def add_adapter(model: MultiLossModel, config: LoraConfig, frozen: Collection[str] = ()) -> Any:
+    """Changes the model in place. The heads and the losses' parameters train in full.
+
+    `frozen` names the model's children that get no adapters.
+    """
     if not isinstance(config, LoraConfig) or config.task_type is not None:
         raise InputError("Give a LoraConfig with no task_type.")
     config = copy.deepcopy(config)
-    config.target_modules = config.target_modules or list(DEFAULT_TARGETS)
-    excluded = [NEVER_ADAPTED, *_patterns(config.exclude_modules), *[r"vision_model\..*"] * freeze_vision]
+    excluded = [NEVER_ADAPTED, *_patterns(config.exclude_modules), *(rf"{name}\..*" for name in frozen)]
     config.exclude_modules = "|".join(excluded)
-    _check_targets(model, config)
+    usable = [name for name in model.adaptable_layers() if not re.fullmatch(config.exclude_modules, name)]
+    if not usable:
+        raise InputError("Both towers are frozen, so no layer can take an adapter. Leave --use_peft out.")
+    _check_targets(model, config, usable)
+    config.target_modules = config.target_modules or _short_names(model, usable)
 
-    heads = [head for name in HEADS if (head := getattr(model, name)) is not None]
+    heads = [head for name in HEADS if (head := getattr(model, name, None)) is not None]
     in_full = [*model.new_parameters(), *(weight for head in heads for weight in head.parameters())]
     in_full = [weight for weight in in_full if weight.requires_grad]
     adapted = get_peft_model(model, config)
@@ -45,7 +51,7 @@ def add_adapter(model: MultiLossBlip, config: LoraConfig, freeze_vision: bool) -
 def save_adapter(model: PeftModel, folder: Path) -> None:
     """Writes `peft`'s two files. The weights include the parts that trained in full."""
     weights = get_peft_model_state_dict(model, save_embedding_layers=False)
-    if model.config.multiloss["shared_text"]:  # `peft` saves a shared layer once, but expects it twice
+    if model.config.multiloss.get("shared_text"):  # `peft` saves a shared layer once, but expects it twice
         weights = {
             name.replace("text_decoder.bert.", "text_encoder."): weights[name] for name in weights
         } | weights
@@ -53,7 +59,7 @@ def save_adapter(model: PeftModel, folder: Path) -> None:
     weights |= {
         name: value
         for name, value in model.state_dict().items()
-        if (name in trained and f".{model.active_adapter}." not in name) or ".losses." in name
+        if (name in trained and f".{model.active_adapter}." not in name) or re.search(CHANGING_BUFFERS, name)
     }
     model.active_peft_config.save_pretrained(str(folder / ADAPTER_FOLDER))
     # Cloned, since the layers that encoder and decoder share stand twice.
@@ -69,6 +75,19 @@ def load_adapter(model: PeftModel, folder: Path) -> None:
     set_peft_model_state_dict(model, load_file(folder / ADAPTER_FOLDER / SAFETENSORS_WEIGHTS_NAME))
 
 
+def _endings(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(name.rpartition(".")[2] for name in names))
+
+
+def _short_names(model: MultiLossModel, layers: list[str]) -> list[str]:
+    """The last word of each layer's name, unless a module of another kind is called so too."""
+    adaptable = set(model.adaptable_layers())
+    taken = set(_endings([name for name, _ in model.named_modules() if name not in adaptable]))
+    return [name for name in layers if name.rpartition(".")[2] in taken] + [
+        ending for ending in _endings(layers) if ending not in taken
+    ]
+
+
 def _patterns(modules: Any) -> list[str]:
     """`peft` takes one regular expression, or the endings of names."""
     if isinstance(modules, str):
@@ -76,9 +95,9 @@ def _patterns(modules: Any) -> list[str]:
     return [rf"(.*\.)?{re.escape(ending)}" for ending in modules or ()]
 
 
-def _check_targets(model: MultiLossBlip, config: Any) -> None:
+def _check_targets(model: MultiLossModel, config: Any, usable: list[str]) -> None:
     """`peft` objects only if no target at all is found."""
-    if config.target_modules in ("all-linear", DEFAULT_TARGETS):
+    if config.target_modules in ("all-linear", None):
         return
     names = [name for name, _ in model.named_modules() if not re.fullmatch(config.exclude_modules, name)]
     targets = config.target_modules
@@ -87,5 +106,5 @@ def _check_targets(model: MultiLossBlip, config: Any) -> None:
         if not any(re.fullmatch(pattern, name) for name in names):
             raise InputError(
                 f'The LoRA target "{target}" names no layer that can take an adapter here. '
-                f"Choose from {', '.join(DEFAULT_TARGETS)}."
+                f"Choose from {', '.join(_endings(usable))}."
             )

@@ -15,23 +15,20 @@ ADVICE = "Give the folder or Hub name of a BLIP checkpoint, such as Salesforce/b
 
 
 @contextmanager
-def opening(what: str, name: str | os.PathLike) -> Iterator[None]:
+def opening(what: str, name: str | os.PathLike, advice: str = ADVICE) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(f'Cannot open the {what} of "{name}": {cause}. {ADVICE}') from error
+        raise InputError(f'Cannot open the {what} of "{name}": {cause}. {advice}') from error
 
 
-def check_is_blip(name: str | os.PathLike, options: Mapping[str, Any]) -> None:
+def model_type(name: str | os.PathLike, options: Mapping[str, Any], advice: str = ADVICE) -> str | None:
     locating = {key: options[key] for key in LOCATING_OPTIONS if key in options}
-    with opening("config", name):
-        kind = PreTrainedConfig.get_config_dict(name, **locating)[0].get("model_type")
-    if kind != "blip":
-        found = f'a "{kind}" model' if kind else "no model config"
-        raise InputError(f'"{name}" holds {found}, not BLIP. {ADVICE}')
+    with opening("config", name, advice):
+        return PreTrainedConfig.get_config_dict(name, **locating)[0].get("model_type")
 
 
 def check_nothing_is_missing(name: str | os.PathLike, missing: Collection[str]) -> None:

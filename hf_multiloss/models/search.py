@@ -7,23 +7,24 @@ from transformers import BlipTextConfig, GenerationConfig, GenerationMixin, PreT
 from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from hf_multiloss.models.text import EncodedImages, TextDecoder
+from hf_multiloss.models.text import TextDecoder
+from hf_multiloss.models.text_layer import Seen
 
 CACHE_NAME = ALL_CACHE_NAMES[0]  # it changed between releases of transformers 5
 
 
-class CaptionSearch(PreTrainedModel, GenerationMixin):
+class TextSearch(PreTrainedModel, GenerationMixin):
     """Lives for one `generate` call. The images are not among its inputs, so no beam copies them."""
 
     config_class = BlipTextConfig
 
     def __init__(
-        self, config: BlipTextConfig, decoder: TextDecoder, images: EncodedImages, settings: GenerationConfig
+        self, config: BlipTextConfig, decoder: TextDecoder, images: list[Seen], settings: GenerationConfig
     ) -> None:
         super().__init__(config)
         self.text_decoder = decoder
         self.generation_config = settings
-        self._images = images.seen_by(decoder.bert)
+        self._images = images
 
     def forward(self, input_ids: Tensor, **inputs: Any) -> CausalLMOutputWithPast:
         cache = inputs.get(CACHE_NAME)

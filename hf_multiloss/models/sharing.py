@@ -1,8 +1,6 @@
 """A shared weight has several names, and a checkpoint holds it under one."""
 
-from typing import Any
-
-from torch import Tensor, nn
+from torch import nn
 
 
 def aliases(model: nn.Module, owner: str) -> dict[str, str]:
@@ -14,10 +12,3 @@ def aliases(model: nn.Module, owner: str) -> dict[str, str]:
     for name, parameter in names:
         saved_as.setdefault(id(parameter), name)
     return {name: saved_as[id(parameter)] for name, parameter in names if saved_as[id(parameter)] != name}
-
-
-def fill_in_aliases(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A `load_state_dict` hook, so that a saved file counts as complete."""
-    for alias, name in model.get_expanded_tied_weights_keys().items():
-        if prefix + name in state:
-            state.setdefault(prefix + alias, state[prefix + name])

@@ -12,7 +12,7 @@ from transformers.activations import ACT2FN
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.models.linear import Linear
 from hf_multiloss.models.packing import Grid, Routing
-from hf_multiloss.models.text_layer import Attention, KeysAndValues, TextLayer
+from hf_multiloss.models.text_layer import Attention, KeysAndValues, Seen, TextLayer
 
 
 class EncodedImages:
@@ -22,14 +22,14 @@ class EncodedImages:
         self.states = states  # (images, 1 + patches, width)
         self._projected: dict[Attention, KeysAndValues] = {}
 
-    def seen_by(self, tower: "TextTower") -> list[KeysAndValues]:
+    def seen_by(self, tower: "TextTower") -> list[Seen]:
         """One entry per layer. Towers that share their cross-attention share the entries."""
         attentions = [layer.crossattention for layer in tower.layers]
         for attention in attentions:
             if attention not in self._projected:
                 grid = Grid(len(self.states))
                 self._projected[attention] = attention.keys_and_values(self.states.flatten(0, 1), grid)
-        return [self._projected[attention] for attention in attentions]
+        return [(self._projected[attention], None) for attention in attentions]
 
 
 class TextEmbeddings(nn.Module):
@@ -77,16 +77,17 @@ class TextTower(nn.Module):
         self,
         input_ids: Tensor,
         mask: Tensor,
-        images: Sequence[KeysAndValues] | None = None,
+        images: Sequence[Seen] | None = None,
         image_of_text: Tensor | None = None,
+        all_tokens: bool = False,
     ) -> Tensor:
-        """(texts, width): the last state of each text's first token."""
-        count = len(images[0][0]) if images else 0
+        """(texts, width): the last state of each text's first token. Or those of all tokens, packed."""
+        count = _count(images) if images else 0
         routing = Routing.of(mask, False, image_of_text, count)
         tokens = self.embeddings(input_ids, mask)
         layers = self.layers
         for index, layer in enumerate(layers):
-            if index == len(layers) - 1:
+            if index == len(layers) - 1 and not all_tokens:
                 routing = routing.first_tokens_only(mask, image_of_text, count)
             tokens = layer(tokens, routing, images[index] if images else None)
         return tokens
@@ -107,6 +108,8 @@ class VocabularyHead(nn.Module):
 
 
 class TextDecoder(nn.Module):
+    """What it looks at is called images here. For VQA, each is a question that has looked at its image."""
+
     def __init__(self, tower: TextTower, head: VocabularyHead, tie_head: bool) -> None:
         super().__init__()
         self.bert = tower
@@ -114,29 +117,40 @@ class TextDecoder(nn.Module):
         if tie_head:
             head.decoder.weight = tower.embeddings.word_embeddings.weight
 
+    def look_at_texts(self, tokens: Tensor, mask: Tensor) -> list[Seen]:
+        """From the encoder's packed states of right-padded texts."""
+        texts = Routing.of(mask, False, None, 0)
+        attentions = (layer.crossattention for layer in self.bert.layers)
+        return [(one.keys_and_values(tokens, texts.keys_by_text), texts.mask) for one in attentions]
+
     def forward(
         self,
         input_ids: Tensor,
         mask: Tensor,
-        images: Sequence[KeysAndValues],
+        images: Sequence[Seen],
         image_of_text: Tensor,
-        skip: int,
+        skip: int = 0,
     ) -> Tensor:
         """(tokens, vocabulary): logits after each real token, but the first `skip` of every text."""
-        routing = Routing.of(mask, True, image_of_text, len(images[0][0]))
+        routing = Routing.of(mask, True, image_of_text, _count(images))
         tokens = self.bert.embeddings(input_ids, mask)
         for layer, image in zip(self.bert.layers, images, strict=True):
             tokens = layer(tokens, routing, image)
         return self.cls["predictions"](tokens[mask.nonzero()[:, 1] >= skip] if skip else tokens)
 
-    def next_logits(self, input_ids: Tensor, images: Sequence[KeysAndValues], cache: Cache | None) -> Tensor:
+    def next_logits(self, input_ids: Tensor, images: Sequence[Seen], cache: Cache | None) -> Tensor:
         """(texts, vocabulary) after the last token. The texts of one image, its beams, are adjacent."""
         texts, length = input_ids.shape
         past = 0 if cache is None else cache.get_seq_length()
         visible = torch.ones(length, past + length, dtype=torch.bool, device=input_ids.device).tril(past)
-        routing = Routing(Grid(texts), Grid(texts), Grid(len(images[0][0])), visible if length > 1 else None)
+        routing = Routing(Grid(texts), Grid(texts), Grid(_count(images)), visible if length > 1 else None)
         tokens = self.bert.embeddings(input_ids, start=past)
         for index, (layer, image) in enumerate(zip(self.bert.layers, images, strict=True)):
             extend = None if cache is None else partial(cache.update, layer_idx=index)
             tokens = layer(tokens, routing, image, extend)
         return self.cls["predictions"](tokens[length - 1 :: length])
+
+
+def _count(images: Sequence[Seen]) -> int:
+    (keys, _), _ = images[0]
+    return len(keys)

@@ -12,6 +12,7 @@ from hf_multiloss.models.linear import Linear
 from hf_multiloss.models.packing import Grid, Routing
 
 KeysAndValues = tuple[Tensor, Tensor]  # each (groups, heads, columns, width / heads)
+Seen = tuple[KeysAndValues, Tensor | None]  # by cross-attention, with a mask if some columns are padding
 ExtendCache = Callable[[Tensor, Tensor], KeysAndValues]
 
 
@@ -70,7 +71,7 @@ class TextLayer(GradientCheckpointingLayer):
         self.output = Residual(config, config.intermediate_size)
 
     def forward(
-        self, tokens: Tensor, routing: Routing, image: KeysAndValues | None, cache: ExtendCache | None = None
+        self, tokens: Tensor, routing: Routing, image: Seen | None, cache: ExtendCache | None = None
     ) -> Tensor:
         text = self.attention.keys_and_values(tokens, routing.keys_by_text)
         if cache is not None:
@@ -79,5 +80,5 @@ class TextLayer(GradientCheckpointingLayer):
             tokens = tokens.index_select(0, routing.queries)
         tokens = self.attention(tokens, routing.queries_by_text, text, routing.mask, routing.causal)
         if image is not None:
-            tokens = self.crossattention(tokens, routing.queries_by_image, image)
+            tokens = self.crossattention(tokens, routing.queries_by_image, *image)
         return self.output(self.intermediate(tokens), tokens)

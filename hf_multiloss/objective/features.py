@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
+from hf_multiloss.data.collator import class_numbers
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.objective.gradients import with_gradient_of
 from hf_multiloss.objective.step import Batch, Place
-from hf_multiloss.objective.towers import Towers
+from hf_multiloss.objective.towers import FusedTowers, Towers
 
 # ITM needs three rows per pair on average, but one image can be the negative of every text in the step.
 MATCH_ROWS_PER_PAIR = 4
@@ -25,6 +26,7 @@ T = TypeVar("T")
 class TokenPredictions(NamedTuple):
     logits: Tensor  # (targets, vocabulary)
     targets: Tensor  # (targets,)
+    weights: Tensor | None  # (targets,) that of each token's answer; None for captions
 
 
 class Matches(NamedTuple):
@@ -46,6 +48,17 @@ def feature(compute: Callable[["Features"], T]) -> Callable[["Features"], T]:
     return get
 
 
+class _Holder(nn.Module):
+    """`functional_call` needs a module to call, and ZeRO-3 takes a call of the model for a new pass."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, features: "Features") -> dict[str, Tensor]:
+        return features.pair_embeds
+
+
 class Features:
     """Features of one micro-batch. Those named `step_...` cover the whole optimizer step.
 
@@ -53,6 +66,7 @@ class Features:
         batch: The collator's output.
         step: Ids, tokens and counts of the whole step.
         losses: The active losses, by name.
+        step_tables: What the running loss's `rows_for_step` gave, for all pairs of the step.
     """
 
     def __init__(
@@ -63,7 +77,8 @@ class Features:
         self.losses = losses
         self.device = batch["input_ids"].device
         self.for_whole_step = False  # whether the loss now running declared `whole_step`
-        self._towers = towers
+        self.step_tables: dict[str, Tensor] = {}
+        self._towers = cast(FusedTowers, towers)  # a model refuses the losses whose parts it lacks
         self._place = place
         self._given_images = images
         self._with_gradient = torch.is_grad_enabled()
@@ -73,6 +88,16 @@ class Features:
     def image_of_text(self) -> Tensor:
         """(texts,) the row of each text's image."""
         return self.batch["image_of_text"]
+
+    @property
+    def ends_step(self) -> bool:
+        """Whether this is the process's last micro-batch of the step."""
+        return self._place == self.step.places[-1]
+
+    @property
+    def labels(self) -> Tensor:
+        """(images,) each image's place among the model's classes, or -1."""
+        return class_numbers(self.batch["label_keys"], self._towers.classes)
 
     @property
     @feature
@@ -102,6 +127,22 @@ class Features:
         """Both embeddings with one row per pair: what a micro-batch gives to the step."""
         return {"images": self.image_embeds[self.image_of_text], "texts": self.text_embeds}
 
+    @torch.no_grad()
+    def pair_embeds_with(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`pair_embeds` with stand-ins for some of the model's weights, and without gradient."""
+        same_vision = not any(name.startswith("vision_model.") for name in weights)
+        other = Features(
+            self._towers, self.batch, self._place, self.losses, self.images if same_vision else None
+        )
+        stand_ins = {f"model.{name}": value for name, value in weights.items()}
+        return torch.func.functional_call(_Holder(self._towers), stand_ins, (other,), tie_weights=False)
+
+    @property
+    @feature
+    def class_logits(self) -> Tensor:
+        """(images, classes), in fp32."""
+        return self._towers.class_logits(self.images, self.step.head_reach).float()
+
     @property
     def step_image_embeds(self) -> Tensor:
         """(pairs of the step, dim). An image with five texts stands five times."""
@@ -115,14 +156,16 @@ class Features:
     @property
     @feature
     def next_tokens(self) -> TokenPredictions:
-        """The decoder's prediction of each caption token, `[SEP]` included; no padding, no prompt."""
-        input_ids, mask = self._texts
-        images = self.images
+        """The decoder's prediction of each caption or answer token, with `[SEP]`; no padding, no prompt."""
+        batch, images = self.batch, self.images
         with self._replayable("tokens"):
-            logits = self._towers.token_logits(
-                images, input_ids, mask, self.image_of_text, self.batch["prompt_ids"]
-            )
-        return TokenPredictions(logits, input_ids[:, 1:][mask[:, 1:]])
+            logits = self._towers.token_logits(images, batch)
+        weights = batch.get("answer_weights")
+        ids, mask = self._texts if weights is None else (batch["answer_ids"], batch["answer_mask"].bool())
+        is_target = mask[:, 1:]
+        if weights is not None:
+            weights = weights[:, None].expand_as(is_target)[is_target]
+        return TokenPredictions(logits, ids[:, 1:][is_target], weights)
 
     def matches(self, image_pairs: Tensor, text_pairs: Tensor) -> Matches:
         """Scores row i: the image of the step's pair `image_pairs[i]` with the text of `text_pairs[i]`.

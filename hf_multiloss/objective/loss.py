@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.objective.features import Features
+from hf_multiloss.objective.towers import Towers
 
 EMBEDDING_PARTS = frozenset({"text_encoder", "vision_proj", "text_proj"})
 
@@ -21,6 +22,8 @@ class Loss(nn.Module):
         parts: The model's children that it needs. Missing ones are built when it is attached.
         whole_step: Set it to compare pairs across the step. `forward` then reads `step_image_embeds` and
             `step_text_embeds`, and returns the loss of the whole step.
+        run_state: Tensors that belong to the run, not the model. Checkpoints hold them, and the final model
+            does not. They must be the same in every process.
     """
 
     parts: ClassVar[frozenset[str]] = EMBEDDING_PARTS
@@ -29,9 +32,20 @@ class Loss(nn.Module):
     def __init__(self, weight: float = 1.0) -> None:
         super().__init__()
         self.weight = weight
+        self.run_state: dict[str, Tensor] = {}
 
     def forward(self, features: Features) -> Tensor:
         raise NotImplementedError
+
+    def start_step(self, model: Towers) -> None:
+        """Called once before each training step, in every process."""
+
+    def rows_for_step(self, features: Features) -> dict[str, Tensor]:
+        """(texts, any) tensors of a micro-batch, which `features.step_tables` then has for the whole step.
+
+        For a loss with `whole_step`. They carry no gradient.
+        """
+        return {}
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         """Takes up what a checkpoint holds under this loss's name, where names and shapes agree."""

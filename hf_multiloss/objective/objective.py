@@ -73,6 +73,20 @@ class Objective(nn.ModuleDict):
                 self[name] = loss
         self.update({name: SavedState(state) for name, state in kept.items() if name not in self})
 
+    def start_step(self, towers: Towers) -> None:
+        for loss in self.active.values():
+            loss.start_step(towers)
+
+    @property
+    def run_state(self) -> dict[str, Tensor]:
+        states = {name: loss.run_state for name, loss in self.active.items()}
+        return {f"{name}.{key}": value for name, state in states.items() for key, value in state.items()}
+
+    def load_run_state(self, tensors: Mapping[str, Tensor]) -> None:
+        states = _by_first_name(tensors)
+        for name, loss in self.active.items():
+            loss.run_state = states.get(name, {})
+
     def forward(
         self, towers: Towers, batch: Batch, place: Place | None, images: Any, first_pass: bool
     ) -> MultiLossOutput:
@@ -80,16 +94,32 @@ class Objective(nn.ModuleDict):
         active = self.active
         if not active:
             raise InputError("The model has no losses. Call `model.set_losses({name: loss})` first.")
-        place = place or Step([batch], seed=int(torch.randint(2**62, ()))).places[0]
+        if place is None:
+            place = Step([batch], seed=int(torch.randint(2**62, ()))).places[0]
+            if self.training:
+                self.start_step(towers)
         features = Features(towers, batch, place, active, images)
         if first_pass:
-            return MultiLossOutput(embeddings=features.pair_embeds)
+            return MultiLossOutput(embeddings=features.pair_embeds | self._rows_for_step(features))
+        if len(place.step.places) == 1:  # there was no first pass
+            for name, rows in self._rows_for_step(features).items():
+                place.step.share(name, [rows])
+        tables = _by_first_name(place.step.embeddings)
         values, part_of_whole = {}, place.step.share_of_pairs / len(place.step.spans)
         for name, loss in active.items():
             features.for_whole_step = loss.whole_step
+            features.step_tables = tables.get(name, {})
             values[name] = loss(features) * (part_of_whole if loss.whole_step else 1)
         total = torch.stack([active[name].weight * value for name, value in values.items()]).sum()
         return MultiLossOutput(loss=total, losses=values)
+
+    @torch.no_grad()
+    def _rows_for_step(self, features: Features) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": rows
+            for name, loss in self.active.items()
+            for key, rows in loss.rows_for_step(features).items()
+        }
 
 
 def _by_first_name(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:

@@ -1,5 +1,6 @@
 """The only module that talks to the process group. Every process must make the same calls."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from accelerate.utils import gather_object, reduce
@@ -23,3 +24,12 @@ def gather_rounds(mine: list[T]) -> list[T]:
 
 def from_all_processes(value: T) -> list[T]:
     return gather_object([value])
+
+
+def gathered(weight: Tensor) -> AbstractContextManager:
+    """Inside it the weight is whole. Under ZeRO-3 that is one all-gather."""
+    if not hasattr(weight, "ds_id"):
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters([weight])

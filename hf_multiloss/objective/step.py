@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from hf_multiloss.data.tokens import pad
 from hf_multiloss.objective.processes import gather_rounds, sum_over_processes
 
 Batch = Mapping[str, Tensor]
@@ -56,6 +56,8 @@ class Step:
         self._pairs = [pair for pairs in slots for pair in pairs]
         self.slot_of_pair = torch.tensor([slot for slot, pairs in enumerate(slots) for _ in pairs])
         self.image_rows = torch.tensor([pair.image_row for pair in self._pairs])
+        self.image_keys = torch.tensor([pair.image_key for pair in self._pairs])
+        self.text_keys = torch.tensor([pair.text_key for pair in self._pairs])
         self.counts: dict[str, int] = {
             "pairs": len(self._pairs),
             "images": sum(pairs[-1].image_row + 1 for pairs in slots if pairs),
@@ -69,25 +71,21 @@ class Step:
     @cached_property
     def image_ids(self) -> Tensor:
         """(pairs,) small integers, equal where the image is the same."""
-        return torch.tensor([pair.image_key for pair in self._pairs]).unique(return_inverse=True)[1]
+        return self.image_keys.unique(return_inverse=True)[1]
 
     @cached_property
     def text_ids(self) -> Tensor:
         """(pairs,) small integers, equal where the text is the same."""
-        return torch.tensor([pair.text_key for pair in self._pairs]).unique(return_inverse=True)[1]
+        return self.text_keys.unique(return_inverse=True)[1]
 
     @cached_property
     def positives(self) -> Tensor:
         """(pairs, pairs), true where the step holds pair j's text for pair i's image."""
-        held = torch.zeros(int(self.image_ids.max()) + 1, int(self.text_ids.max()) + 1, dtype=torch.bool)
-        held[self.image_ids, self.text_ids] = True
-        return held[self.image_ids][:, self.text_ids]
+        return held_for(self.image_keys, self.image_keys, self.text_keys)
 
     def texts(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
         """The padded token ids and attention mask of the given pairs' texts."""
-        rows = [torch.tensor(self._pairs[pair].token_ids) for pair in pairs.tolist()]
-        padded = pad_sequence(rows, batch_first=True, padding_value=-1)
-        return padded.clamp(min=0), padded >= 0
+        return pad([self._pairs[pair].token_ids for pair in pairs.tolist()])
 
     def share(self, name: str, mine: Sequence[Tensor]) -> None:
         """Stores a (pairs, dim) table of the whole step, from this process's rows per micro-batch.
@@ -116,6 +114,16 @@ class Place:
     def pairs(self) -> int:
         """Zero for filler."""
         return self.span.stop - self.span.start
+
+
+def held_for(wanted: Tensor, keys: Tensor, partners: Tensor) -> Tensor:
+    """(wanted, pairs), true where some pair `(keys, partners)` joins the wanted key with pair j's partner."""
+    distinct, rows = wanted.unique(return_inverse=True)
+    columns = partners.unique(return_inverse=True)[1]
+    relevant = torch.isin(keys, distinct)
+    held = torch.zeros(len(distinct), int(columns.max()) + 1, dtype=torch.bool)
+    held[torch.searchsorted(distinct, keys[relevant]), columns[relevant]] = True
+    return held[rows][:, columns]
 
 
 def _pairs_of(batch: Batch) -> list[Pair]:

@@ -58,10 +58,16 @@ class MultiLossArguments(TrainingArguments):
     output_dir: str = flag(None, "The run's folder. By default a fresh one under runs/.")
 
     loss_weights: str | None = flag(None, "Such as lm=1,itc=0.5,itm=0.5. A loss left out is off.")
-    temperature: float | None = flag(None, "Of the preset's ITC. By default the checkpoint's, or 0.07.")
-    learn_temperature: bool = flag(True, "Train the temperature of the preset's ITC.")
-    itc_direction: str = flag("both", "both, image_to_text or text_to_image.")
-    itc_label_smoothing: float = flag(0.0, "Label smoothing of the preset's ITC.")
+    temperature: float | None = flag(None, "Of the preset's ITC or sigmoid loss.")
+    learn_temperature: bool | None = switch(
+        "Train the temperature. By default on, except for a dual encoder."
+    )
+    itc_direction: str | None = flag(None, "both, image_to_text or text_to_image.")
+    itc_label_smoothing: float = flag(0.0, "Label smoothing of the preset's ITC. 0.1 gives CLIP's form.")
+    itc_momentum: float | None = flag(None, "Turns ITC's teacher on, as the next three do. By default 0.995.")
+    itc_queue_size: int = flag(0, "Earlier pairs that ITC also compares with. BLIP has 57600.")
+    itc_alpha: float = flag(0.0, "The teacher's share of ITC's targets. BLIP has 0.4.")
+    itc_alpha_warmup_steps: int = flag(0, "Steps over which that share grows from 0.")
     label_smoothing_factor: float = flag(0.1, "Label smoothing of the preset's LM.")
 
     learning_rate: float = flag(None, "Peak rate of the pretrained weights: 1e-4, or 5e-4 for LoRA.")
@@ -73,6 +79,8 @@ class MultiLossArguments(TrainingArguments):
     warmup_steps: float = flag(0.1, "Steps of learning-rate warm-up, or below 1 their share of the run.")
     weight_decay: float = flag(0.05, "AdamW's decay of weight matrices.")
     freeze_vision: bool = flag(False, "Leave the vision tower as it is.")
+    freeze_text: bool = flag(False, "Leave the text towers as they are.")
+    freeze_batch_norm: bool = flag(True, "Keep batch-norm statistics, so that the layout changes nothing.")
     augment: bool = flag(True, "Crop training images slightly, at random.")
 
     use_peft: bool = flag(False, "Train LoRA adapters and the heads, and nothing else.")
@@ -92,11 +100,11 @@ class MultiLossArguments(TrainingArguments):
     )
 
     prompt: str | None = flag(None, "Text that comes before every caption. By default the checkpoint's.")
-    num_beams: int | None = flag(None, "Beams of the caption search. By default the checkpoint's, or 3.")
-    max_new_tokens: int | None = flag(
-        None, "Longest caption to write. By default it covers the training set."
-    )
+    num_beams: int | None = flag(None, "Beams of the search. By default the checkpoint's, or 3.")
+    max_new_tokens: int | None = flag(None, "Longest text to write. By default it covers the training set.")
     repetition_penalty: float | None = flag(None, "Above 1, discourages repeated tokens.")
+    answer_candidates: list[str] | None = flag(None, "Evaluation picks from these answers, and writes none.")
+    rerank_top_k: int = flag(16, "Retrieval is also scored with this many reordered by ITM. 0 for off.")
 
     bf16: bool | None = switch("By default on where the GPU has it.")  # type: ignore[assignment]
     fp16: bool | None = switch("By default on for a GPU without bf16.")  # type: ignore[assignment]
@@ -179,7 +187,13 @@ class MultiLossArguments(TrainingArguments):
         for name in POSITIVE:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"--{name} is {value}. Give a positive number.")
-        for name in ("learning_rate", "vision_learning_rate", "head_learning_rate", "head_warmup_steps"):
+        for name in (
+            "learning_rate",
+            "vision_learning_rate",
+            "head_learning_rate",
+            "head_warmup_steps",
+            "rerank_top_k",
+        ):
             if not (getattr(self, name) or 0) >= 0:
                 raise InputError(f"--{name} is {getattr(self, name)}. It cannot be negative.")
 

@@ -1,10 +1,8 @@
 """Feeding the model one step at a time."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +10,9 @@ from accelerate.utils import send_to_device
 from torch import nn
 from torch.utils.data import DataLoader
 
-from hf_multiloss.data.collator import captions_of
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.keys import stable_key
-from hf_multiloss.data.sampling import DrawnRecords, Records, StepSampler, without_images
+from hf_multiloss.data.sampling import DrawnRecords, Records, StepSampler
 from hf_multiloss.objective.step import Place, Step
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.guard import shield_worker
@@ -57,14 +54,6 @@ def count_records(records: Any, role: str) -> int:
     if len(records) == 0:
         raise InputError(f"The {role} data has no records.")
     return len(records)
-
-
-def check_records(records: Records) -> None:
-    """Finds now what would stop the run later, without decoding any image."""
-    for index, record in enumerate(without_images(records)):
-        captions_of(record)
-        if isinstance(path := record.get("image"), str | os.PathLike) and not Path(path).is_file():
-            raise InputError(f'Record {index}: there is no image file "{path}".')
 
 
 def training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:

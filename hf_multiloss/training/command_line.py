@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import yaml
 from transformers import HfArgumentParser
 
+from hf_multiloss.data.candidates import read_candidates
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.training.arguments import MultiLossArguments, flag
 
@@ -17,11 +18,25 @@ class RecipeArguments:
     """What to train, and on what."""
 
     dataset_name: str | None = flag(None, "Annotation file, folder or Hub name. Without it, the demo runs.")
-    model_name_or_path: str | None = flag(None, "The BLIP checkpoint to start from: a folder or Hub name.")
+    model_name_or_path: str | None = flag(None, "The checkpoint to start from: a folder or Hub name.")
+    vision_model_name_or_path: str | None = flag(None, "A new dual encoder's image backbone.")
+    text_model_name_or_path: str | None = flag(None, "A new dual encoder's text backbone.")
+    labels_file: str | None = flag(None, "A table of image and label.")
+    answers_file: str | None = flag(None, "The answer_candidates, one on each line or as a JSON list.")
     image_size: int | None = flag(None, "Side of the images in pixels. By default the checkpoint's.")
     max_train_samples: int | None = flag(None, "Train on a seeded random subset of this many images.")
     max_eval_samples: int | None = flag(None, "Evaluate on a seeded random subset of this many images.")
     config: str | None = flag(None, "A YAML file of flags. The command line overrides it.")
+
+    @property
+    def backbones(self) -> dict[str, str]:
+        named = {"vision": self.vision_model_name_or_path, "text": self.text_model_name_or_path}
+        return {role: name for role, name in named.items() if name is not None}
+
+    @property
+    def starts_from_nothing(self) -> bool:
+        """True of the demo, unless it is given a model."""
+        return not (self.dataset_name or self.model_name_or_path or self.backbones)
 
 
 class _Parser(HfArgumentParser):
@@ -38,13 +53,17 @@ def parse_flags(
     config = parser.parse_args(arguments).config
     from_file = _read_config(Path(config)) if config else {}
     parser.set_defaults(**from_file)
-    named = parser.parse_args(arguments)
-    if named.dataset_name is None and named.model_name_or_path is None:
+    named = vars(parser.parse_args(arguments))
+    if RecipeArguments(
+        **{field.name: named[field.name] for field in fields(RecipeArguments)}
+    ).starts_from_nothing:
         parser.set_defaults(**{**demo_defaults, **from_file})
     try:
         recipe, args = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
     except ValueError as error:  # how TrainingArguments reports flags that do not go together
         raise InputError(str(error)) from error
+    if recipe.answers_file is not None:
+        args.answer_candidates = [*(args.answer_candidates or []), *read_candidates(recipe.answers_file)]
     return recipe, args
 
 

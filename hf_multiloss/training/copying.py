@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hf_multiloss.training.sharding import whole
+from hf_multiloss.objective.processes import gathered
 
 
 class ModelCopier:
@@ -19,15 +19,21 @@ class ModelCopier:
     def copy(self, device: Any) -> Any:
         """Every process must call it. One that has no use for the copy can ask for it on "meta"."""
         values = _tensors(self._model)
-        return self._copy(self._structure, lambda name, _: whole(values[name], device))
+        return self._copy(self._structure, lambda name, _: _whole(values[name], device))
 
     @staticmethod
     def _copy(model: Any, value_for: Callable[[str, Tensor], Tensor]) -> Any:
-        replaced: dict[int, Any] = {id(shared): shared for shared in (model.config, model.generation_config)}
+        settings = (model.config, getattr(model, "generation_config", None))
+        replaced: dict[int, Any] = {id(shared): shared for shared in settings}
         for name, old in _tensors(model).items():
             new = value_for(name, old)
             replaced[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
         return copy.deepcopy(model, replaced)
+
+
+def _whole(weight: Tensor, device: Any) -> Tensor:
+    with gathered(weight):
+        return weight.detach().to(device, copy=True)
 
 
 def _tensors(model: nn.Module) -> dict[str, Any]:

@@ -1,40 +1,90 @@
-"""One pass over an evaluation set: each loss, and a caption for each record."""
+"""One pass over an evaluation set: each loss, and the task's predictions and metrics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
+from torch import Tensor
 
-from hf_multiloss.inference.captioning import write_captions
+from hf_multiloss.data.sampling import Records, without_images
+from hf_multiloss.evaluation.answering import AnswerEvaluator
+from hf_multiloss.evaluation.captioning import CaptionEvaluator
+from hf_multiloss.evaluation.evaluator import Evaluator
+from hf_multiloss.evaluation.retrieval import RetrievalEvaluator
+from hf_multiloss.models.text import EncodedImages
 from hf_multiloss.objective.processes import gather_rounds
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.batches import StepLoader, place_in_step
 from hf_multiloss.training.hardware import autocast
 from hf_multiloss.training.loss_log import LossLog
 
+EVALUATORS = {
+    "caption": CaptionEvaluator,
+    "vqa": AnswerEvaluator,
+    "retrieval": RetrievalEvaluator,
+    "dual_encoder": RetrievalEvaluator,
+}
+MOST_BYTES_OF_KEPT_STATES = 2**30
+
+
+def evaluator_for(
+    model: Any, processor: Any, records: Records, args: MultiLossArguments, rerank: bool = True
+) -> Evaluator:
+    listed = list(without_images(records))
+    return EVALUATORS[model.task](
+        model, processor, listed, args.rerank_top_k * rerank, args.answer_candidates
+    )
+
+
+class ImageStates:
+    """Encodes a loader's images. For a second visit it keeps some on the host, and redoes the rest."""
+
+    def __init__(self, model: Any, loader: StepLoader, keeps: bool) -> None:
+        self._model, self._loader = model, loader
+        self._room = MOST_BYTES_OF_KEPT_STATES if keeps else 0
+        self._kept: list[tuple[Tensor, Tensor]] = []
+
+    def of(self, batch: dict[str, Any]) -> Tensor:
+        states = self._model.image_states(batch["pixel_values"].to(self._model.device))
+        self._room -= states.nbytes
+        if self._room >= 0:
+            self._kept.append((batch["image_keys"], states.cpu()))
+        return states
+
+    def revisit(self) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from self._kept
+        if self._room < 0:
+            for batch in islice(self._loader, len(self._kept), None):
+                yield batch["image_keys"], self.of(batch)
+
 
 @torch.no_grad()
-def losses_and_captions(
-    model: Any, processor: Any, loader: StepLoader, args: MultiLossArguments, on_batch: Callable[[], Any]
+def run_evaluation(
+    evaluator: Evaluator, loader: StepLoader, args: MultiLossArguments, on_batch: Callable[[], Any]
 ) -> tuple[dict[str, float], list[str]]:
-    """The same in every process, with the captions in the records' order, if it writes any."""
-    model.eval()
-    writes = model.text_decoder is not None and not args.prediction_loss_only
-    log, written = LossLog(), []
+    """The same in every process, with the predictions in the records' order, if it makes any."""
+    model = evaluator.model.eval()
+    predicts = bool(evaluator.metric_names()) and not args.prediction_loss_only
+    log, found, states = LossLog(), [], ImageStates(model, loader, predicts and evaluator.revisits_images)
     with autocast(args.device, args.precision):
         for number, batches in enumerate(loader.steps()):
-            for batch in batches:  # once, for the losses and the captions
-                batch["image_states"] = model.vision_model(batch["pixel_values"].to(args.device))
+            for batch in batches:  # once, for the losses and the predictions
+                batch["image_states"] = states.of(batch)
             places = place_in_step(model, batches, args, number, model.losses.looks_across_step)
             log.count_step(places[0].step.counts["pairs"])
             for batch, place in zip(batches, places, strict=True):
-                log.add(model(**send_to_device(batch, args.device), place=place).losses)
-                wanted = writes and place.pairs
-                captions = write_captions(model, processor, batch["image_states"]) if wanted else []
-                written.append([caption.text for caption in captions])
+                inputs = send_to_device(batch, args.device)
+                log.add(model(**inputs, place=place).losses)
+                images = EncodedImages(inputs["image_states"])
+                found.append(evaluator.predict(inputs, images, place) if predicts and place.pairs else None)
                 on_batch()
 
-    losses = log.take_means()
-    losses["loss"] = sum(loss.weight * losses[f"loss_{name}"] for name, loss in model.losses.active.items())
-    return losses, [text for batch in gather_rounds(written) for text in batch]
+        losses = log.take_means()
+        losses["loss"] = sum(one.weight * losses[f"loss_{name}"] for name, one in model.losses.active.items())
+        if not predicts:
+            return losses, []
+        results = [one for one in gather_rounds(found) if one is not None]
+        metrics, predictions = evaluator.finish(results, states.revisit)
+    return losses | metrics, predictions

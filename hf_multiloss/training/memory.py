@@ -11,8 +11,8 @@ from accelerate.utils import send_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_multiloss.data.collator import captions_of
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.records import TextKind
 from hf_multiloss.data.sampling import Records, without_images
 from hf_multiloss.objective.processes import from_all_processes
 from hf_multiloss.objective.step import Step
@@ -64,13 +64,16 @@ def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpoi
     """The peak of one forward and backward pass above `state_bytes`. It leaves the model as it was."""
     was_training, was_checkpointing = model.training, model.is_activation_checkpointing
     buffers = [buffer.clone() for buffer in model.buffers()]
+    run_state = model.losses.run_state
     place = Step([batch], seed=0).places[0]
     if checkpointing and not was_checkpointing:
         model.activation_checkpointing_enable()
     try:
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        model.losses.load_run_state({})
         with PeakMemory() as memory:
+            model.losses.start_step(model)  # so that a teacher counts
             with autocast(model.device, precision):
                 loss = model.train()(**send_to_device(batch, model.device), place=place).loss
             loss.backward()
@@ -79,13 +82,16 @@ def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpoi
         return math.inf
     finally:
         model.train(was_training).zero_grad()
+        model.losses.load_run_state(run_state)
         if not was_checkpointing:
             model.activation_checkpointing_disable()
         for buffer, before in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(before)
 
 
-def fit_to_memory(model: Any, records: Records, collate: Callable, args: MultiLossArguments) -> str | None:
+def fit_to_memory(
+    model: Any, records: Records, kind: TextKind, collate: Callable, args: MultiLossArguments
+) -> str | None:
     """Tries the heaviest records, and changes `args` until they fit. Gives a note on any change."""
     limit = args.memory_limit_gb * GIB if args.memory_limit_gb else free_device_bytes(args.device)
     if limit is None:
@@ -93,7 +99,7 @@ def fit_to_memory(model: Any, records: Records, collate: Callable, args: MultiLo
     offload = bool(args.deepspeed_plugin and args.deepspeed_plugin.hf_ds_config.is_offload())
     state = state_bytes(model, args.world_size, zero_stage(args), offload)
     asked = Plan(args.per_device_train_batch_size, bool(args.activation_checkpointing))
-    heaviest = _heaviest(records, asked.batch_size, args.max_texts_per_image)
+    heaviest = _heaviest(records, kind, asked.batch_size, args.max_texts_per_image)
     needed = state / USABLE_SHARE
     for plan in _plans(asked, args):
         if state / USABLE_SHARE <= limit:
@@ -135,12 +141,17 @@ def _adopt(plan: Plan, args: MultiLossArguments, needed: float, limit: float) ->
     )
 
 
-def _heaviest(records: Records, count: int, most_texts: int | None) -> list[dict[str, Any]]:
+def _heaviest(records: Records, kind: TextKind, count: int, most_texts: int | None) -> list[dict[str, Any]]:
     longest = [
-        sorted(captions_of(record), key=len, reverse=True)[:most_texts] for record in without_images(records)
+        sorted(record[kind], key=_size, reverse=True)[:most_texts] for record in without_images(records)
     ]
-    chosen = heapq.nlargest(count, range(len(longest)), key=lambda index: sum(map(len, longest[index])))
-    return [{**records[index], "captions": longest[index]} for index in chosen]
+    chosen = heapq.nlargest(count, range(len(longest)), key=lambda index: sum(map(_size, longest[index])))
+    return [{**records[index], kind: longest[index]} for index in chosen]
+
+
+def _size(text: Any) -> int:
+    """Characters of a caption, or of a question with its answers."""
+    return len(text) if isinstance(text, str) else len(text["question"]) + sum(map(len, set(text["answers"])))
 
 
 def _storages(tree: Any) -> dict[int, Any]:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.training.arguments import MultiLossArguments
 
 
-def parameter_groups(model: MultiLossBlip, args: MultiLossArguments) -> list[dict[str, Any]]:
+def parameter_groups(model: MultiLossModel, args: MultiLossArguments) -> list[dict[str, Any]]:
     """The text towers come first, since Trainer logs the first group's rate. Only matrices decay."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     vision, new = set(model.vision_model.parameters()), set(model.new_parameters())

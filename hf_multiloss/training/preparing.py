@@ -8,21 +8,25 @@ from transformers import set_seed
 
 from hf_multiloss.data.collator import ImageTextCollator
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.records import TextKind
 from hf_multiloss.data.sampling import Records
-from hf_multiloss.evaluation.caption_scores import METRICS
-from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.evaluation.evaluator import Evaluator
+from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.models.dual_encoder import DualEncoder
 from hf_multiloss.models.lora import add_adapter
+from hf_multiloss.models.vocabulary import fit_first_token
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.training import sharding
 from hf_multiloss.training.arguments import LEARNING_RATE, MultiLossArguments
-from hf_multiloss.training.batches import check_records, count_records, training_sampler
-from hf_multiloss.training.captions import fit_generation, longest_caption
+from hf_multiloss.training.batches import count_records, training_sampler
+from hf_multiloss.training.classes import find_classes
+from hf_multiloss.training.evaluating import evaluator_for
 from hf_multiloss.training.hardware import use_cpu_threads
 from hf_multiloss.training.memory import fit_to_memory
 from hf_multiloss.training.presets import choose_losses
 from hf_multiloss.training.schedule import check_metric, plan_checkpoints
-
-FEWEST_IMAGES_FOR_CIDER = 10  # it weighs words by their rarity in the set, and is always 0 for one image
+from hf_multiloss.training.tasks import WRITING, choose_task, refuse_flags_of_other_tasks
+from hf_multiloss.training.texts import check_records, fit_generation
 
 
 def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str, Any]) -> None:
@@ -30,8 +34,8 @@ def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str,
         raise InputError(
             "The model already has an adapter. Pass a plain model, and the config as peft_config."
         )
-    if not isinstance(model, MultiLossBlip):
-        raise InputError("The model must come from MultiLossBlip.from_pretrained(name).")
+    if not isinstance(model, MultiLossModel):
+        raise InputError("The model must come from MultiLossBlip.from_pretrained(name), or be a DualEncoder.")
     if not isinstance(args, MultiLossArguments):
         raise InputError("args must be MultiLossArguments, which takes every TrainingArguments option.")
     if processor is None:
@@ -41,27 +45,57 @@ def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str,
             raise InputError(f"{name} would never be called. Subclass Loss, or use compute_metrics.")
 
 
-def prepare_model(
-    model: MultiLossBlip,
+def named_sets(evaluation: Any) -> dict[str, Records]:
+    """The evaluation sets, by the prefix of their metrics."""
+    if isinstance(evaluation, dict):
+        return {f"{name}_": one for name, one in evaluation.items()}
+    return {} if evaluation is None else {"": evaluation}
+
+
+def attach_losses(
+    model: MultiLossModel,
     args: MultiLossArguments,
     losses: str | Mapping[str, Loss] | None,
-    peft_config: LoraConfig | None,
-) -> Any:
-    """Changes the model in place, and gives what to train: the model, or a `PeftModel` around it."""
+    task: str | None,
+    records: Records | None,
+    evaluation: Mapping[str, Records],
+) -> None:
+    """Settles the task, and gives the model its losses and the parts that they need."""
+    sets = [*([] if records is None else [records]), *evaluation.values()]
+    for one in sets:
+        count_records(one, "training" if one is records else "evaluation")
+    task = choose_task(task, model, losses, sets[0] if sets else None)
+    refuse_flags_of_other_tasks(task, args)
+    chosen = choose_losses(model.losses.active or task if losses is None else losses, args)
+    used = [loss for loss in chosen.values() if isinstance(loss, Loss) and loss.weight > 0]
+    if records is not None and any("classifier" in loss.parts for loss in used):
+        model.set_classes(find_classes(sets, model.classes))
     if args.device.type == "cpu":
         use_cpu_threads(args.cpu_threads)
     set_seed(args.seed)  # before heads and adapters are made
     model.float()  # AdamW on half-precision weights gives NaN; autocast does the rest
-    model.set_losses(choose_losses(model.losses.active or "caption" if losses is None else losses, args))
-    if args.freeze_vision:
-        model.vision_model.requires_grad_(False)
+    model.set_losses(chosen, task)
+
+
+def choose_what_trains(
+    model: MultiLossModel, args: MultiLossArguments, peft_config: LoraConfig | None
+) -> Any:
+    """Changes the model in place, and gives what to train: the model, or a `PeftModel` around it."""
+    frozen = ["vision_model"] * args.freeze_vision + ["text_encoder", "text_decoder"] * args.freeze_text
+    for part in frozen:
+        if (tower := getattr(model, part, None)) is not None:
+            tower.requires_grad_(False)
+    if not any(weight.requires_grad for weight in set(model.parameters()) - model.idle_parameters()):
+        raise InputError("Every weight that the losses reach is frozen, so nothing would train.")
+    if isinstance(model, DualEncoder) and not args.freeze_batch_norm:
+        model.freeze_batch_norm = False
     if peft_config is None and args.use_peft:
         peft_config = _lora_config(args)
     trained = model
     if peft_config is not None:
         if args.learning_rate == LEARNING_RATE:  # or it was set after the arguments were made
             args.choose_learning_rates(with_lora=True)
-        trained = add_adapter(model, peft_config, args.freeze_vision)
+        trained = add_adapter(model, peft_config, frozen)
     return trained.to(args.device)
 
 
@@ -77,47 +111,49 @@ def check_optimizer(model: Any, optimizer: Any) -> None:
             )
 
 
-def prepare_collator(model: MultiLossBlip, args: MultiLossArguments, processor: Any, given: Any) -> Any:
+def prepare_collator(model: MultiLossModel, args: MultiLossArguments, processor: Any, given: Any) -> Any:
     if given is not None:
         for name in ("prompt", "max_texts_per_image"):
             if getattr(args, name) not in (None, getattr(given, name, None)):
                 raise InputError(f"{name} has no effect beside your own data_collator. Give it to that.")
-    prompt = model.config.multiloss["prompt"] if args.prompt is None else args.prompt
-    collator = given or ImageTextCollator(processor, prompt, args.augment, args.max_texts_per_image)
+    asks = model.task == "vqa"
+    if not isinstance(model, DualEncoder):
+        fit_first_token(processor.tokenizer, model.config.text_config, asks)
+    saved = "" if asks else model.config.multiloss["prompt"]
+    prompt = saved if args.prompt is None else args.prompt
+    collator = given or ImageTextCollator(
+        processor, prompt, args.augment, args.max_texts_per_image, _text_kind(model)
+    )
     model.config.multiloss["prompt"] = getattr(collator, "prompt", prompt)
     return collator
 
 
 def plan_run(
-    model: MultiLossBlip,
+    model: MultiLossModel,
     args: MultiLossArguments,
     processor: Any,
     collator: Any,
     records: Records | None,
-    evaluation: Any,
+    evaluation: Mapping[str, Records],
     has_own_metrics: bool,
 ) -> None:
     """Settles the arguments that depend on the data and the device."""
     longest = 0
     if records is not None:
         steps_per_epoch = len(training_sampler(records, args).rounds_per_step())
-        sets: dict[str, Records] = {} if evaluation is None else {"": evaluation}
-        if isinstance(evaluation, dict):
-            sets = {f"{name}_": one for name, one in evaluation.items()}
-        for one in (records, *sets.values()):
-            check_records(one)
+        longest, *_ = (check_records(model, processor, one) for one in (records, *evaluation.values()))
         metrics = [
             prefix + name
-            for prefix, one in sets.items()
-            for name in _metrics(model, args, count_records(one, "evaluation"))
+            for prefix, one in evaluation.items()
+            for name in _metrics(evaluator_for(model, processor, one, args), args)
         ]
         plan_checkpoints(args, steps_per_epoch, metrics[0] if metrics else None)
         if metrics and not has_own_metrics:
             check_metric(args, metrics)
-        longest = longest_caption(model, processor, records)
-        if note := fit_to_memory(model, records, collator, args):
+        if note := fit_to_memory(model, records, _text_kind(model), collator, args):
             args.say(note)
-    fit_generation(model, processor, args, longest)
+    if model.task in WRITING:
+        fit_generation(model, processor, args, longest)
     if args.ddp_find_unused_parameters is None:
         args.ddp_find_unused_parameters = True  # a checkpoint may hold parts that no loss uses
     if args.ddp_broadcast_buffers is None and list(model.buffers()):
@@ -126,17 +162,16 @@ def plan_run(
         sharding.complete_config(args)
 
 
-def _metrics(model: MultiLossBlip, args: MultiLossArguments, images: int) -> list[str]:
+def _text_kind(model: MultiLossModel) -> TextKind:
+    return "questions" if model.task == "vqa" else "captions"
+
+
+def _metrics(evaluator: Evaluator, args: MultiLossArguments) -> list[str]:
     """What an evaluation gives. The first one chooses the best model."""
-    losses = model.losses.active
-    writes = model.text_decoder is not None and not args.prediction_loss_only
-    captioning = [name for name, loss in losses.items() if "text_decoder" in loss.parts]
-    best = "loss"
-    if captioning:
-        best = "cider" if writes and images >= FEWEST_IMAGES_FOR_CIDER else f"loss_{captioning[0]}"
-    return list(
-        dict.fromkeys([best, "loss", *(f"loss_{name}" for name in losses), *(METRICS if writes else ())])
-    )
+    names = ["loss", *(f"loss_{name}" for name in evaluator.model.losses.active)]
+    names += [] if args.prediction_loss_only else evaluator.metric_names()
+    best = evaluator.best_metric()
+    return sorted(names, key=lambda name: name != best)
 
 
 def _lora_config(args: MultiLossArguments) -> LoraConfig:

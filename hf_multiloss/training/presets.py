@@ -1,15 +1,30 @@
-"""Named sets of losses, and the weights given on the command line."""
+"""Each task's set of losses, and the weights given on the command line."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.losses.classification import ClassificationLoss
 from hf_multiloss.losses.contrastive import ContrastiveLoss
 from hf_multiloss.losses.language_modeling import LanguageModelingLoss
 from hf_multiloss.losses.matching import MatchingLoss
+from hf_multiloss.losses.sigmoid import SigmoidLoss
+from hf_multiloss.models.dual_encoder import NO_FUSION
 from hf_multiloss.objective.loss import Loss, check_weights
 
-PRESETS = {"caption": {"lm": 1.0, "itc": 0.5, "itm": 0.5}}
+# Those of weight 0 are there for --loss_weights to turn on.
+PRESETS = {
+    "caption": {"lm": 1.0, "itc": 0.5, "itm": 0.5, "sigmoid": 0.0},
+    "vqa": {"lm": 0.3, "itc": 0.7, "itm": 1.0, "sigmoid": 0.0},
+    "retrieval": {"itc": 1.0, "itm": 0.5, "sigmoid": 0.0, "lm": 0.0},
+    "dual_encoder": {"contrastive": 0.5, "classification": 0.5, "sigmoid": 0.0},
+}
+DUAL_ENCODER_CONTRAST: dict[str, Any] = {
+    "temperature": 0.1,
+    "learn_temperature": False,
+    "direction": "image_to_text",
+}
+ITC_FLAGS = ("direction", "label_smoothing", "momentum", "queue_size", "alpha", "alpha_warmup_steps")
 
 
 def parse_weights(text: str) -> dict[str, float]:
@@ -32,6 +47,8 @@ def choose_losses(losses: str | Mapping[str, Loss], args: Any) -> dict[str, Loss
     if args.loss_weights is not None:
         weights = parse_weights(args.loss_weights)
         if unknown := [name for name in weights if name not in chosen]:
+            if losses == "dual_encoder" and {"itm", "lm"} & set(unknown):
+                raise InputError(f"--loss_weights: {NO_FUSION}")
             raise InputError(
                 f'--loss_weights: no loss is called "{unknown[0]}". Choose from {", ".join(chosen)}.'
             )
@@ -40,18 +57,25 @@ def choose_losses(losses: str | Mapping[str, Loss], args: Any) -> dict[str, Loss
     return chosen
 
 
-def _preset(name: str, args: Any) -> dict[str, Loss]:
+def check_task(name: str) -> str:
     if name not in PRESETS:
-        raise InputError(f'No preset is called "{name}". Choose from {", ".join(PRESETS)}.')
-    weights = PRESETS[name]
-    return {
-        "lm": LanguageModelingLoss(weights["lm"], args.label_smoothing_factor),
-        "itc": ContrastiveLoss(
-            weights["itc"],
-            args.temperature,
-            args.learn_temperature,
-            args.itc_label_smoothing,
-            args.itc_direction,
-        ),
-        "itm": MatchingLoss(weights["itm"]),
+        raise InputError(f'No preset or task is called "{name}". Choose from {", ".join(PRESETS)}.')
+    return name
+
+
+def _preset(name: str, args: Any) -> dict[str, Loss]:
+    temperature = _given({flag: getattr(args, flag) for flag in ("temperature", "learn_temperature")})
+    contrast = temperature | _given({flag: getattr(args, f"itc_{flag}") for flag in ITC_FLAGS})
+    makers = {
+        "lm": lambda weight: LanguageModelingLoss(weight, args.label_smoothing_factor),
+        "itc": lambda weight: ContrastiveLoss(weight, **contrast),
+        "itm": MatchingLoss,
+        "sigmoid": lambda weight: SigmoidLoss(weight, **temperature),
+        "contrastive": lambda weight: ContrastiveLoss(weight, **DUAL_ENCODER_CONTRAST | contrast),
+        "classification": ClassificationLoss,
     }
+    return {loss: makers[loss](weight) for loss, weight in PRESETS[check_task(name)].items()}
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

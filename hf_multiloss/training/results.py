@@ -1,23 +1,52 @@
-"""Writing a finished run's results, and telling the user how it went."""
+"""Scoring a finished run, writing its results, and telling the user how it went."""
 
 import json
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hf_multiloss.data.sampling import Records
 from hf_multiloss.training.run_folder import write_json_lines
 from hf_multiloss.training.staging import staged_files
 from hf_multiloss.training.trainer import MultiLossTrainer
 
-HEADLINE_METRICS = ("bleu4", "cider", "rouge_l")
+# The first of these that a run has tells whether it did any good.
+VERDICT_METRICS = ("cider", "vqa_accuracy", "accuracy", "mean_recall")
+NOT_SHOWN = ("bleu1", "bleu2", "bleu3", "loss", "runtime", "per_second", "preparation_time")
 EXAMPLES = 4
 
 
-def save_results(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
-    """`rows` holds the predictions of the validation split, and of the test split if it was scored."""
-    if not trainer.is_world_process_zero():
-        return
+def report_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: Any, training: Any) -> None:
+    """`before` is what `trainer.predict` gave for the starting model, and `training` what `train` gave."""
+    args, after = trainer.args, trainer.final_evaluation()
+    metrics = {**before.metrics, **training.metrics, **after.metrics}
+    rows = {"validation": _prediction_rows(trainer.cases(data["validation"]), after, before)}
+    if args.do_predict:
+        test: Any = trainer.predict(data["test"])
+        metrics |= test.metrics
+        rows["test"] = _prediction_rows(trainer.cases(data["test"]), test)
+    if trainer.is_world_process_zero():
+        _save(trainer, metrics, rows)
+    args.say(summary(metrics, rows["validation"]))
+    if args.load_best_model_at_end:
+        kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
+        args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
+
+
+def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool, predict_with: str, train_with: str) -> None:
+    """The two arguments end a `predict` command, and start one that trains on the user's data."""
+    args = trainer.args
+    args.say(f"\nSaved. Use it with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} {predict_with}")
+    if is_demo:
+        args.say("That was the demo. Fine-tune a pretrained model on your own images with:")
+        args.say(f"  accelerate launch {train_with} --dataset_name my-photos/ --output_dir my-model")
+
+
+def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
+    return "\n".join([*_table(metrics), *_examples(rows), *_verdict(metrics)])
+
+
+def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
     with staged_files(Path(trainer.args.output_dir)) as folder:
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
         (folder / "all_results.json").write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
@@ -25,36 +54,35 @@ def save_results(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dic
             write_json_lines(folder / ("test_" * (split == "test") + "predictions.jsonl"), predictions)
 
 
-def prediction_rows(records: Records, after: Any, before: Any = None) -> list[dict[str, Any]]:
-    """One row per record, from what `trainer.predict` returned."""
-    rows = []
-    for index, text in enumerate(after.predictions):
-        record = records[index]
-        row = {"image_id": record.get("image_id"), "prediction": text, "references": record["captions"]}
-        if isinstance(record["image"], str):
-            row["image"] = record["image"]
-        if before is not None and before.predictions:
-            row["before"] = before.predictions[index]
-        rows.append(row)
-    return rows
+def _prediction_rows(cases: list[dict[str, Any]], after: Any, before: Any = None) -> list[dict[str, Any]]:
+    earlier = [{"before": text} for text in before.predictions] if before else [{}] * len(cases)
+    return [
+        case | {"prediction": text} | more
+        for case, text, more in zip(cases, after.predictions, earlier, strict=False)  # there may be no texts
+    ]
 
 
-def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
-    return "\n".join(_summary_lines(metrics, rows))
-
-
-def _summary_lines(metrics: dict[str, float], rows: list[dict[str, Any]]) -> Iterator[str]:
+def _table(metrics: dict[str, float]) -> Iterator[str]:
     columns = {"before": "before", "eval": "after"} | ({"test": "test"} if "test_loss" in metrics else {})
-    losses = [name.removeprefix("eval_") for name in metrics if name.startswith("eval_loss_")]
-    yield "\n" + " " * 10 + "".join(f"{title:>9}" for title in columns.values())
-    for name in [*(name for name in HEADLINE_METRICS if f"eval_{name}" in metrics), *losses]:
-        yield f"{name:<10}" + "".join(f"{metrics[f'{prefix}_{name}']:9.3f}" for prefix in columns)
-    for row in rows[:EXAMPLES]:
-        yield f"\n{row['image_id']}\n  reference  {row['references'][0]}"
+    names = [name.removeprefix("eval_") for name in metrics if name.startswith("eval_")]
+    names = sorted((name for name in names if not name.endswith(NOT_SHOWN)), key=lambda name: "loss_" in name)
+    width = max(map(len, names), default=0)
+    yield "\n" + " " * width + "".join(f"{title:>9}" for title in columns.values())
+    for name in names:
+        values = (metrics.get(f"{prefix}_{name}") for prefix in columns)
+        yield f"{name:<{width}}" + "".join(" " * 9 if value is None else f"{value:9.3f}" for value in values)
+
+
+def _examples(rows: list[dict[str, Any]]) -> Iterator[str]:
+    for row in rows[:: len(rows) // EXAMPLES or 1][:EXAMPLES]:
+        yield f"\n{row.get('image_id', '')}  {row.get('question', '')}".rstrip()
+        yield f"  reference  {row['references'][0]}"
         yield f"  before     {row['before'][:100]}\n  after      {row['prediction']}"
 
-    name, sign = ("cider", 1) if "eval_cider" in metrics else ("loss", -1)
-    before, after = metrics[f"before_{name}"], metrics[f"eval_{name}"]
+
+def _verdict(metrics: dict[str, float]) -> Iterator[str]:
+    name = next((name for name in VERDICT_METRICS if f"eval_{name}" in metrics), "loss")
+    before, after, sign = metrics[f"before_{name}"], metrics[f"eval_{name}"], -1 if name == "loss" else 1
     if not sign * after >= sign * before:  # so written, it is also true of NaN
         yield (
             f"\nThe result is WORSE than the starting model: {name} went from {before:.3f} to {after:.3f}. "

@@ -24,7 +24,7 @@ class RunFacts:
     format: int = 1
 
     @classmethod
-    def of(cls, model: Any, args: Any, records: int) -> Self:
+    def of(cls, model: Any, processor: Any, args: Any, records: int) -> Self:
         """Take them before DeepSpeed shards the weights."""
         stage, lora = zero_stage(args), getattr(model, "active_peft_config", None)
         settings = {
@@ -34,7 +34,9 @@ class RunFacts:
             "data_seed": args.data_seed,
             "losses": {name: loss.weight for name, loss in model.losses.active.items()},
             "prompt": model.config.multiloss["prompt"],
-            "image_size": model.config.vision_config.image_size,
+            "task": model.task,
+            "the classes' hash": stable_key(*model.classes),
+            "image_size": max(dict(processor.image_processor.size).values()),
             "LoRA": f"rank {lora.r}, alpha {lora.lora_alpha}" if lora else "off",
             "trained parameters": sum(
                 weight.numel() for weight in model.parameters() if weight.requires_grad

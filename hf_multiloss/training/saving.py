@@ -6,6 +6,7 @@ from typing import Any
 
 from huggingface_hub import upload_folder
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 
@@ -14,6 +15,8 @@ from hf_multiloss.training import run_folder, staging
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.copying import ModelCopier
 from hf_multiloss.training.resuming import RunFacts
+
+RUN_STATE_FILE = "loss_state.safetensors"
 
 
 class SavingTrainer(Trainer):
@@ -102,6 +105,8 @@ class SavingTrainer(Trainer):
                 state.save_to_json(str(stage / checkpoint.name / TRAINER_STATE_NAME))
                 if not args.save_only_model:
                     self._facts.save(stage / checkpoint.name)
+                    if run_state := self.model.losses.run_state:
+                        save_file(run_state, stage / checkpoint.name / RUN_STATE_FILE)
                 staging.put_in_place(stage / checkpoint.name, checkpoint)
                 stage.rmdir()
                 run_folder.rotate(
@@ -128,8 +133,14 @@ class SavingTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if isinstance(self.model, PeftModel):
             load_adapter(self.model, Path(resume_from_checkpoint))
-        else:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:  # not Trainer's way, which misses the shared weights and those that a backbone renames
+            self.model.load_state_dict(self.model.from_pretrained(resume_from_checkpoint).state_dict())
+
+    def _load_run_state(self, checkpoint: Path | None) -> None:
+        file = checkpoint / RUN_STATE_FILE if checkpoint else None
+        self.model.losses.load_run_state(
+            load_file(file, str(self.args.device)) if file and file.exists() else {}
+        )
 
     def _load_best_model(self) -> None:
         if self.is_deepspeed_enabled:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import is_deepspeed_available, parse_flag_from_env
-from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -78,16 +77,6 @@ def load_models_whole() -> None:
 def zero_stage(args: Any) -> int:
     plugin = args.deepspeed_plugin
     return plugin.get_value("zero_optimization.stage", 0) if plugin else 0
-
-
-def whole(weight: nn.Parameter, device: Any) -> Tensor:
-    """A copy of the weight. Under ZeRO-3 that is one all-gather, which every process must join."""
-    if not hasattr(weight, "ds_id"):
-        return weight.detach().to(device, copy=True)
-    from deepspeed import zero
-
-    with zero.GatheredParameters([weight]):
-        return weight.detach().to(device, copy=True)
 
 
 class ScaleLossForFp16(TrainerCallback):

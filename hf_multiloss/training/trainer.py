@@ -13,25 +13,27 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_multiloss.data.keys import stable_key
-from hf_multiloss.data.sampling import Records, StepSampler, without_images
-from hf_multiloss.evaluation.caption_scores import caption_scores
-from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.data.sampling import Records, StepSampler
+from hf_multiloss.evaluation.retrieval import RERANKED
+from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.training import run_folder, sharding
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.batches import StepLoader, count_records, place_in_step, training_sampler
 from hf_multiloss.training.copying import ModelCopier
-from hf_multiloss.training.evaluating import losses_and_captions
+from hf_multiloss.training.evaluating import evaluator_for, run_evaluation
 from hf_multiloss.training.guard import StepGuard
 from hf_multiloss.training.hardware import autocast
 from hf_multiloss.training.loss_log import LossLog
 from hf_multiloss.training.optimizer import parameter_groups
 from hf_multiloss.training.preparing import (
+    attach_losses,
     check_arguments,
     check_optimizer,
+    choose_what_trains,
+    named_sets,
     plan_run,
     prepare_collator,
-    prepare_model,
 )
 from hf_multiloss.training.resuming import FindBestCheckpoint, RunFacts
 from hf_multiloss.training.saving import SavingTrainer
@@ -42,12 +44,14 @@ RECORDS_PER_EVALUATION_STEP = 32
 
 
 class MultiLossTrainer(SavingTrainer):
-    """Trains a `MultiLossBlip` on records. Other arguments are those of `Trainer`.
+    """Trains a `MultiLossBlip` or a `DualEncoder` on records. Other arguments are those of `Trainer`.
 
     Args:
-        losses: A preset's name, or losses by name. By default those set on the model, else "caption".
+        losses: A preset's name, or losses by name. By default those set on the model, else the task's.
+        task: caption, vqa or retrieval: it chooses the metrics and the stock class that opens the result. By
+            default the preset's, else vqa for questions, caption beside an LM loss, and otherwise retrieval.
         peft_config: A `LoraConfig`, in place of `use_peft` and its flags. `model` is then a `PeftModel`.
-        compute_metrics: Gets the captions as `predictions` and their references as `label_ids`.
+        compute_metrics: Gets texts as `predictions`, and their references as `label_ids`.
     """
 
     train_dataset: Any
@@ -56,7 +60,7 @@ class MultiLossTrainer(SavingTrainer):
 
     def __init__(
         self,
-        model: MultiLossBlip,
+        model: MultiLossModel,
         args: MultiLossArguments | None = None,
         data_collator: Any = None,
         train_dataset: Records | None = None,
@@ -64,18 +68,21 @@ class MultiLossTrainer(SavingTrainer):
         processing_class: Any = None,
         losses: str | Mapping[str, Loss] | None = None,
         peft_config: LoraConfig | None = None,
+        task: str | None = None,
         **options: Any,
     ) -> None:
         args = args or MultiLossArguments()
         processor = processing_class or getattr(data_collator, "processor", None)
         check_arguments(model, args, processor, options)
-        self._blip = model
-        trained = prepare_model(model, args, losses, peft_config)
+        self._plain_model = model
+        evaluation = named_sets(eval_dataset)
+        attach_losses(model, args, losses, task, train_dataset, evaluation)
+        trained = choose_what_trains(model, args, peft_config)
         collator = prepare_collator(model, args, processor, data_collator)
         check_optimizer(trained, options.get("optimizers", [None])[0])
         has_own_metrics = options.get("compute_metrics") is not None
-        plan_run(model, args, processor, collator, train_dataset, eval_dataset, has_own_metrics)
-        self._facts = RunFacts.of(trained, args, len(train_dataset or ()))
+        plan_run(model, args, processor, collator, train_dataset, evaluation, has_own_metrics)
+        self._facts = RunFacts.of(trained, processor, args, len(train_dataset or ()))
         self._copier = ModelCopier(trained) if trained is not model or args.deepspeed_plugin else None
 
         super().__init__(trained, args, collator, train_dataset, eval_dataset, processor, **options)
@@ -102,13 +109,14 @@ class MultiLossTrainer(SavingTrainer):
         checkpoint = run_folder.claim(folder, resume, self.args.overwrite_output_dir)
         if checkpoint:
             self._facts = self._facts.continue_from(checkpoint)
-            self._blip.new_parts = set(self._facts.new_parts)
+            self._plain_model.new_parts = set(self._facts.new_parts)
             self.add_callback(FindBestCheckpoint(checkpoint.parent))
         elif resume:
             self.args.say(f'"{folder}" holds no checkpoint yet, so the run starts from its first step.')
         self.accelerator.wait_for_everyone()
         if self.args.should_save and not run_folder.belongs_to(checkpoint, folder):
             run_folder.clear(folder)
+        self._load_run_state(checkpoint)
         self._loss_log = LossLog()
         self._evaluations.clear()
         try:
@@ -144,7 +152,7 @@ class MultiLossTrainer(SavingTrainer):
             )
             self.optimizer_cls_and_kwargs = (
                 kind,
-                {"params": parameter_groups(self._blip, self.args), **options},
+                {"params": parameter_groups(self._plain_model, self.args), **options},
             )
         return super().create_optimizer(model)
 
@@ -158,12 +166,13 @@ class MultiLossTrainer(SavingTrainer):
             return [], 0
         batches = list(islice(epoch_iterator, num_batches))
         self.model_wrapped.train()
+        self._plain_model.losses.start_step(self._plain_model)
         places = place_in_step(
             self.model_wrapped,
             batches,
             args,
             stable_key(args.seed, number),
-            self._blip.losses.looks_across_step,
+            self._plain_model.losses.looks_across_step,
             head_reach(number, args.head_warmup_steps),
             args.exact_accumulation,
         )
@@ -201,24 +210,24 @@ class MultiLossTrainer(SavingTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """Each loss, and the caption metrics. The predictions are the captions, in the records' order."""
+        """Each loss, and the task's metrics. The predictions are texts, one for each of `cases`."""
         args = self.args
         if hasattr(self.optimizer, "eval"):  # a schedule-free optimizer swaps its averaged weights in
             self.optimizer.eval()
-        # Processes write captions of unequal length, so under ZeRO-3 they could not gather weights together.
+        # Processes write texts of unequal length, so under ZeRO-3 they could not gather weights together.
         is_sharded = sharding.zero_stage(args) == 3
         model = self._copier.copy(args.device) if self._copier and is_sharded else self.model
         self.callback_handler.eval_dataloader = dataloader
         on_batch = partial(self.callback_handler.on_prediction_step, args, self.state, self.control)
-        metrics, texts = losses_and_captions(model, self.processing_class, dataloader, args, on_batch)
-        references = [list(record["captions"]) for record in without_images(dataloader.records)]
-        if texts:
-            metrics |= caption_scores(texts, references)
-            if self.compute_metrics is not None:
-                metrics |= self.compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
+        evaluator = evaluator_for(model, self.processing_class, dataloader.records, args, self._reranks_now())
+        metrics, texts = run_evaluation(evaluator, dataloader, args, on_batch)
+        references = [case["references"] for case in evaluator.cases()]
+        if texts and self.compute_metrics is not None:
+            metrics |= self.compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         output = EvalLoopOutput(texts, references, named, len(references))  # type: ignore[arg-type]
-        if self.is_in_train and dataloader.records is self.eval_dataset:
+        is_whole = self._reranks_now() or not (model.task == "retrieval" and model.is_trained("itm_head"))
+        if self.is_in_train and dataloader.records is self.eval_dataset and is_whole:
             self._evaluations[self.state.global_step] = output
         self._prefer_the_later_of_equals(named)
         return output
@@ -229,6 +238,18 @@ class MultiLossTrainer(SavingTrainer):
         took_best = self.args.load_best_model_at_end and state.best_model_checkpoint
         known = self._evaluations.get(state.best_global_step if took_best else state.global_step)
         return known or self.predict(self.eval_dataset, metric_key_prefix="eval")
+
+    def cases(self, records: Records) -> list[dict[str, Any]]:
+        """What each prediction of `predict(records)` is about: its image, any question, its references."""
+        return evaluator_for(self._plain_model, self.processing_class, records, self.args).cases()
+
+    def _reranks_now(self) -> bool:
+        """It is slow, so not in training unless it picks the best model, and not with a random head."""
+        if self._plain_model.task != "retrieval":
+            return False
+        if self.is_in_train:
+            return RERANKED in str(self.args.metric_for_best_model)
+        return self.state.global_step > 0 or "itm_head" not in self._plain_model.new_parts
 
     def _prefer_the_later_of_equals(self, metrics: dict[str, float]) -> None:
         """Trainer keeps the earlier one, which throws training away while a score is stuck or perfect."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_multiloss.data.errors import InputError
 
-_EVALUATION = "evaluation keeps only captions and sums, so it has no logits to gather"
+_EVALUATION = "evaluation keeps only predictions and sums, so it has no logits to gather"
 _ORDER = "the seed alone decides the order of the records"
 _SHARDING = "use DeepSpeed ZeRO to shard the model"
 REASONS = {

@@ -1,0 +1,93 @@
+"""The texts and the label of a record, checked."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple
+
+from hf_multiloss.data.errors import InputError
+
+Record = Mapping[str, Any]
+TextKind = Literal["captions", "questions"]
+
+EXAMPLES = {
+    "captions": '{"image": "cat.jpg", "captions": ["a cat"]}',
+    "questions": '{"image": "cat.jpg", "questions": [{"question": "what is it?", "answers": ["a cat"]}]}',
+}
+
+
+class Question(NamedTuple):
+    text: str
+    answers: dict[str, float]  # each with its weight, the best first
+
+    @property
+    def with_best_answer(self) -> str:
+        return f"{self.text} {next(iter(self.answers))}"
+
+
+def kind_of(record: Record) -> TextKind:
+    return "questions" if record.get("questions") and not record.get("captions") else "captions"
+
+
+def captions_of(record: Record) -> Sequence[str]:
+    if not _is_list_of(record.get("captions"), str):
+        raise _malformed(record, "captions", record.get("captions"))
+    return record["captions"]
+
+
+def questions_of(record: Record) -> list[Question]:
+    """Without weights, each listed answer is one vote."""
+    if not _is_list_of(record.get("questions"), Mapping):
+        raise _malformed(record, "questions", record.get("questions"))
+    return [_question(record, entry) for entry in record["questions"]]
+
+
+def label_of(record: Record) -> str | int | None:
+    """A class's name, or its number."""
+    label = record.get("label")
+    if isinstance(label, Integral) and not isinstance(label, bool):
+        return int(label) if int(label) >= 0 else None  # `datasets` marks a missing label with -1
+    return None if label is None or label == "" else str(label)
+
+
+def name_of(record: Record) -> str:
+    image = record.get("image")
+    return image if isinstance(image, str) else str(record.get("image_id") or "an image")
+
+
+def _question(record: Record, entry: Mapping[str, Any]) -> Question:
+    text, answers, weights = entry.get("question"), entry.get("answers"), entry.get("weights")
+    if not isinstance(text, str) or answers is None or not _is_list_of(answers, str):
+        raise _malformed(record, "questions", entry)
+    if weights is None:
+        weights = [1 / len(answers)] * len(answers)
+    if not (
+        _is_list_of(weights, Real)
+        and len(weights) == len(answers)
+        and min(weights) >= 0
+        and 0 < sum(weights) < math.inf
+    ):
+        raise InputError(
+            f'The question "{text}" of {name_of(record)} has the weights {weights} for {len(answers)} '
+            "answers. Give each answer a weight of 0 or more, not all 0, or leave the weights out."
+        )
+    merged: Any = Counter()
+    for answer, weight in zip(answers, weights, strict=True):
+        merged[answer] += float(weight)
+    return Question(text, dict(merged.most_common()))
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    return is_list and len(value) > 0 and all(isinstance(item, kind) for item in value)
+
+
+def _malformed(record: Record, kind: TextKind, found: object) -> InputError:
+    other = "questions" if kind == "captions" else "captions"
+    if found is None and record.get(other):
+        recipe = "vqa.py" if other == "questions" else "caption.py or retrieval.py"
+        return InputError(f"The record of {name_of(record)} has {other}, but no {kind}. Use {recipe}.")
+    return InputError(
+        f'The record of {name_of(record)} has "{kind}": {found!r:.200}. A record looks like {EXAMPLES[kind]}.'
+    )

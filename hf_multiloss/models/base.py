@@ -1,0 +1,247 @@
+"""What BLIP and the dual encoder share: losses, heads, and the record of both that a checkpoint keeps."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.models.linear import Linear
+from hf_multiloss.models.opening import check_nothing_is_missing, model_type, opening
+from hf_multiloss.models.text import EncodedImages
+from hf_multiloss.objective.gradients import with_gradient_of
+from hf_multiloss.objective.loss import EMBEDDING_PARTS, Loss
+from hf_multiloss.objective.objective import MultiLossOutput, Objective
+from hf_multiloss.objective.step import Place
+
+HEADS = ("vision_proj", "text_proj", "itm_head", "classifier")
+
+
+class MultiLossModel(PreTrainedModel):
+    """A part that the model neither loaded nor needed is `None`.
+
+    Attributes:
+        losses: The attached losses.
+        new_parts: The parts that the losses need, and that the checkpoint did not have trained.
+    """
+
+    main_input_name = "pixel_values"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+
+    if not hasattr(PreTrainedModel, "activation_checkpointing_enable"):  # its names in earlier transformers 5
+        activation_checkpointing_enable: Any = PreTrainedModel.gradient_checkpointing_enable
+        activation_checkpointing_disable = PreTrainedModel.gradient_checkpointing_disable
+        is_activation_checkpointing = PreTrainedModel.is_gradient_checkpointing
+
+    title: ClassVar[str]
+    opening_advice: ClassVar[str]
+    all_parts: ClassVar[tuple[str, ...]]
+
+    vision_model: Any
+    text_encoder: Any
+    losses: Objective
+
+    @classmethod
+    def from_pretrained(cls, name: str | os.PathLike, *args: Any, **options: Any) -> Self:  # type: ignore[override]
+        """As in `transformers`, but in fp32 by default, and a missing weight is an error."""
+        if (kind := model_type(name, options, cls.opening_advice)) != cls.config_class.model_type:  # type: ignore[union-attr]
+            found = f'a "{kind}" model' if kind else "no model config"
+            raise InputError(f'"{name}" holds {found}, not {cls.title}. {cls.opening_advice}')
+        if "torch_dtype" not in options:
+            options.setdefault("dtype", torch.float32)  # AdamW on fp16 weights gives NaN
+        wants_report = options.pop("output_loading_info", False)
+        load: Any = partial(super().from_pretrained, name, *args, output_loading_info=True)
+        with opening("weights", name, cls.opening_advice):
+            model, report = load(**options)
+        if model._forget_extras_if_only_they_lack(report["missing_keys"]):
+            model, report = load(**options | {"config": model.config})
+        check_nothing_is_missing(name, report["missing_keys"])
+        return (model, report) if wants_report else model  # type: ignore[return-value]
+
+    @property
+    def task(self) -> str:
+        """caption, vqa, retrieval or dual_encoder."""
+        raise NotImplementedError
+
+    @property
+    def max_text_tokens(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def classes(self) -> list[str]:
+        return self.config.multiloss["classes"]
+
+    def is_trained(self, *parts: str) -> bool:
+        """Whether the model has them, and not just to fill its layout."""
+        record = self.config.multiloss
+        return all(
+            getattr(self, part, None) is not None and part not in record["untrained"] for part in parts
+        )
+
+    def set_losses(self, losses: Mapping[str, Loss], task: str | None = None) -> None:
+        """Attaches the losses, and builds the parts that those with a positive weight need.
+
+        `task` chooses the stock layout that BLIP is saved in. By default it stays as it is, except that a
+        retriever with a language-modelling loss becomes a captioner.
+        """
+        for name, loss in losses.items():
+            if isinstance(loss, Loss) and loss.weight > 0:
+                self._check_parts(name, loss.parts - {"vision_model"})
+        self.losses.replace(losses)
+        wanted = self._arrange_for(task)
+        used, record = self._used_parts(), self.config.multiloss
+        missing = {part for part in used | wanted if getattr(self, part) is None}
+        self._build(missing)
+        untrained = missing | set(record["untrained"])
+        self.new_parts |= untrained & used
+        record["untrained"] = sorted(untrained - used)
+        for part in [*missing, "losses"]:
+            getattr(self, part).to(self.device).train(self.training)
+        for part in missing:
+            getattr(self, part).to(self.dtype)
+        self._record_contents()
+
+    def set_classes(self, names: Sequence[str]) -> None:
+        """Names the classifier's outputs. A classifier for other classes is dropped."""
+        if len(set(names)) != len(names) or len(names) < 2:
+            raise InputError(
+                f"The classes are {list(names)[:10]}. Classification needs two or more, all distinct."
+            )
+        if list(names) != self.classes:
+            self.config.multiloss["classes"] = list(names)
+            self.register_module("classifier", None)
+            self._record_contents()
+
+    def set_image_size(self, size: int, processor: Any) -> None:
+        raise NotImplementedError
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        """Parameters that start from nothing: those of new heads and of the losses."""
+        heads = [getattr(self, part) for part in HEADS if part in self.new_parts]
+        return [parameter for module in [*heads, self.losses] for parameter in module.parameters()]
+
+    def idle_parameters(self) -> set[nn.Parameter]:
+        """Those that no active loss reaches, such as the heads of a loss that is off."""
+        modules = [getattr(self, part) for part in {"vision_model", "losses", *self._used_parts()}]
+        return set(self.parameters()) - {one for module in modules for one in module.parameters()}
+
+    def embedding_parameters(self) -> dict[str, nn.Parameter]:
+        return {
+            name: weight
+            for part in sorted({"vision_model", *EMBEDDING_PARTS})
+            for name, weight in getattr(self, part).named_parameters(part)
+            if weight.requires_grad and ".crossattention." not in name
+        }
+
+    def adaptable_layers(self) -> list[str]:
+        """The names of the layers that get a LoRA adapter by default, if their part may have any."""
+        return [name for name, module in self.named_modules() if isinstance(module, nn.Linear)]
+
+    def forward(
+        self,
+        pixel_values: Tensor,
+        place: Place | None = None,
+        image_states: Tensor | None = None,
+        first_pass: bool = False,
+        **batch: Tensor,
+    ) -> MultiLossOutput:
+        """The losses of an `ImageTextCollator` batch. The other arguments are the trainer's.
+
+        Args:
+            place: The batch's place in its optimizer step.
+            image_states: The vision tower's output, if already known.
+            first_pass: Return only the embeddings.
+        """
+        images = None if image_states is None else EncodedImages(image_states)
+        return self.losses(self, {"pixel_values": pixel_values, **batch}, place, images, first_pass)
+
+    def image_states(self, pixel_values: Tensor) -> Tensor:
+        """(images, tokens, width). The first token stands for the image."""
+        raise NotImplementedError
+
+    def text_states(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+        """(texts, width)."""
+        raise NotImplementedError
+
+    def encode_images(self, pixel_values: Tensor) -> EncodedImages:
+        return EncodedImages(self.image_states(pixel_values))
+
+    def project_images(self, images: EncodedImages, reach: float = 1.0) -> Tensor:
+        return self._head("vision_proj", images.states[:, 0], reach)
+
+    def project_texts(self, input_ids: Tensor, mask: Tensor, reach: float = 1.0) -> Tensor:
+        return self._head("text_proj", self.text_states(input_ids, mask), reach)
+
+    def class_logits(self, images: EncodedImages, reach: float = 1.0) -> Tensor:
+        return self._head("classifier", images.states[:, 0], reach)
+
+    def _head(self, name: str, states: Tensor, reach: float) -> Tensor:
+        if name in self.new_parts and reach != 1:
+            states = with_gradient_of(states, states, reach)
+        return getattr(self, name)(states)
+
+    def _set_up_parts(self) -> None:
+        """Ends a subclass's `__init__`: builds what the config's record lists."""
+        record = self.config.multiloss
+        for part in self.all_parts:
+            if not hasattr(self, part):
+                self.register_module(part, None)
+        self._build({part for part in record["parts"] if getattr(self, part) is None}, as_saved=True)
+        self.losses = Objective(
+            {
+                name: torch.zeros(entry["shape"], dtype=getattr(torch, entry["dtype"]))
+                for name, entry in record["loss_state"].items()
+            }
+        )
+        self.new_parts: set[str] = set()
+        self._record_contents()
+        self.post_init()
+
+    def _check_parts(self, loss: str, parts: Collection[str]) -> None:
+        if unknown := sorted(set(parts) - set(self.all_parts)):
+            raise InputError(
+                f'The loss "{loss}" needs {unknown}, but {self.title} has only {self.all_parts}.'
+            )
+        if "classifier" in parts and not self.classes:
+            raise InputError(
+                f'The loss "{loss}" needs classes. Give the training records a "label", or call '
+                "`model.set_classes(names)`."
+            )
+
+    def _arrange_for(self, task: str | None) -> set[str]:
+        """Gives the parts that the saved model must have, used or not."""
+        return set()
+
+    def _used_parts(self) -> set[str]:
+        return self.losses.parts
+
+    def _widths(self) -> tuple[int, int, int]:
+        """Of image states, text states and embeddings."""
+        raise NotImplementedError
+
+    def _build(self, parts: set[str], as_saved: bool = False) -> None:
+        image, text, shared = self._widths()
+        shapes = (image, shared), (text, shared), (text, 2), (image, len(self.classes))
+        for part, shape in zip(HEADS, shapes, strict=True):
+            if part in parts:
+                setattr(self, part, self._fresh(Linear(*shape)))
+
+    def _fresh(self, module: Any) -> Any:
+        return module.apply(self._init_weights)
+
+    def _forget_extras_if_only_they_lack(self, missing_weights: Collection[str]) -> bool:
+        return False
+
+    def _record_contents(self) -> None:
+        """Notes what the model now holds, so that saving and loading reproduce it."""
+        record = self.config.multiloss
+        record["parts"] = [part for part in self.all_parts if getattr(self, part) is not None]
+        record["loss_state"] = {
+            name: {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+            for name, value in self.losses.state_dict().items()
+        }

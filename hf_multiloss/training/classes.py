@@ -1,0 +1,32 @@
+"""The classes of a run, from its records' labels."""
+
+from collections.abc import Sequence
+
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.records import label_of, name_of
+from hf_multiloss.data.sampling import Records, without_images
+
+MOST_CLASSES = 100_000
+
+
+def find_classes(sets: Sequence[Records], known: list[str]) -> list[str]:
+    """The known ones, if they cover the labels. Else names are sorted, and numbers keep their place."""
+    labels: set[str | int] = set()
+    for record in (record for records in sets for record in without_images(records)):
+        if (label := label_of(record)) is None:
+            raise InputError(
+                f'The record of {name_of(record)} has no label. Give the data a "label" column or a '
+                "--labels_file, or leave the classification loss out of --loss_weights."
+            )
+        labels.add(label)
+    numbers = [label for label in labels if isinstance(label, int)]
+    if not numbers:
+        return known if labels <= set(known) else sorted(map(str, labels))
+    if len(numbers) < len(labels):
+        raise InputError("Some labels are numbers and some are names. Make them all names.")
+    if max(numbers) >= MOST_CLASSES:
+        raise InputError(f"A label is {max(numbers)}. Number the classes from 0, or give the labels as text.")
+    feature = (getattr(sets[0], "features", None) or {}).get("label")
+    if names := getattr(feature, "names", None):  # a `datasets.ClassLabel`
+        return list(names)
+    return known if max(numbers) < len(known) else [str(number) for number in range(max(numbers) + 1)]

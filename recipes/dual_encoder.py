@@ -1,0 +1,50 @@
+"""Train any image backbone and text backbone together, with the contrastive and classification losses.
+
+accelerate launch recipes/dual_encoder.py                            # the offline demo
+accelerate launch recipes/dual_encoder.py --dataset_name my-photos/  # your own images
+"""
+
+from hf_multiloss import MultiLossTrainer
+from hf_multiloss.data.errors import exit_on_input_error
+from hf_multiloss.training.command_line import parse_flags
+from hf_multiloss.training.inputs import load_dual_encoder, load_splits
+from hf_multiloss.training.presets import choose_losses
+from hf_multiloss.training.results import report_results, say_what_comes_next
+
+# The demo's model is tiny and starts from nothing.
+DEMO_DEFAULTS = {
+    "learning_rate": 1e-3,
+    "per_device_train_batch_size": 16,
+    "per_device_eval_batch_size": 32,
+    "num_train_epochs": 5,
+    "head_warmup_steps": 0,
+    "logging_steps": 100,
+}
+
+
+@exit_on_input_error()
+def main(arguments: list[str] | None = None) -> None:
+    recipe, args = parse_flags(DEMO_DEFAULTS, arguments)
+    losses = choose_losses("dual_encoder", args)
+    data = load_splits(recipe, args)
+    model, processor = load_dual_encoder(recipe, args)
+    trainer = MultiLossTrainer(
+        model=model,
+        processing_class=processor,
+        losses=losses,
+        task="dual_encoder",
+        args=args,
+        train_dataset=data["train"],
+        eval_dataset=data["validation"],
+    )
+
+    before = trainer.predict(data["validation"], metric_key_prefix="before")
+    training = trainer.train()
+    trainer.save_model()
+
+    report_results(trainer, data, before, training)
+    say_what_comes_next(trainer, recipe.dataset_name is None, "IMAGES...", "recipes/dual_encoder.py")
+
+
+if __name__ == "__main__":
+    main()

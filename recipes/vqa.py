@@ -1,0 +1,53 @@
+"""Fine-tune BLIP to answer questions with the matching, contrastive and language-modelling losses.
+
+accelerate launch recipes/vqa.py                            # the offline demo
+accelerate launch recipes/vqa.py --dataset_name my-photos/  # your own images
+"""
+
+from hf_multiloss import MultiLossTrainer
+from hf_multiloss.data.errors import exit_on_input_error
+from hf_multiloss.training.command_line import parse_flags
+from hf_multiloss.training.inputs import load_blip, load_splits
+from hf_multiloss.training.presets import choose_losses
+from hf_multiloss.training.results import report_results, say_what_comes_next
+
+DEFAULT_MODEL = "Salesforce/blip-vqa-base"
+# The demo's model is tiny and starts from nothing.
+DEMO_DEFAULTS = {
+    "learning_rate": 1e-3,
+    "per_device_train_batch_size": 16,
+    "per_device_eval_batch_size": 32,
+    "num_train_epochs": 5,
+    "head_warmup_steps": 0,
+    "logging_steps": 100,
+}
+
+
+@exit_on_input_error()
+def main(arguments: list[str] | None = None) -> None:
+    recipe, args = parse_flags(DEMO_DEFAULTS, arguments)
+    losses = choose_losses("vqa", args)
+    data = load_splits(recipe, args, questions=True)
+    model, processor = load_blip(recipe, args, DEFAULT_MODEL)
+    trainer = MultiLossTrainer(
+        model=model,
+        processing_class=processor,
+        losses=losses,
+        task="vqa",
+        args=args,
+        train_dataset=data["train"],
+        eval_dataset=data["validation"],
+    )
+
+    before = trainer.predict(data["validation"], metric_key_prefix="before")
+    training = trainer.train()
+    trainer.save_model()
+
+    report_results(trainer, data, before, training)
+    say_what_comes_next(
+        trainer, recipe.dataset_name is None, 'IMAGES... --question "what is it?"', "recipes/vqa.py"
+    )
+
+
+if __name__ == "__main__":
+    main()
