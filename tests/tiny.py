@@ -12,12 +12,29 @@ from hf_multiloss import (
     MultiLossTrainer,
 )
 from hf_multiloss.data import scenes
-from hf_multiloss.models.scratch import tiny_blip
+from hf_multiloss.models.scratch import tiny_blip, tiny_dual_encoder
 
 
 def tiny(seed=0, width=32, dropout=0.0):
     torch.manual_seed(seed)
     return tiny_blip(scenes.WORDS, image_size=24, width=width, dropout=dropout)
+
+
+def tiny_dual(seed=0):
+    """Its batch-norm statistics are not the identity, as a trained backbone's are not."""
+    torch.manual_seed(seed)
+    model, processor = tiny_dual_encoder(scenes.WORDS, image_size=24, width=32)
+    for name, buffer in model.vision_model.named_buffers():
+        if "running" in name:
+            buffer += 0.3 * torch.rand_like(buffer)
+    return model, processor
+
+
+def shaken(model, spread=0.05):
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += spread * torch.randn_like(weight)
+    return model
 
 
 def three_losses():
@@ -41,12 +58,31 @@ def records(count, seed=0):
     return made
 
 
-def trainer_for(folder, train=None, validation=None, losses="caption", start=None, **options):
+def labelled(count, seed=0):
+    return [one | {"label": ["cat", "dog", "owl"][n % 3]} for n, one in enumerate(records(count, seed))]
+
+
+def questions(count, seed=0):
+    """The captions of `records` as questions, with one to three weighted answers of unequal length."""
+    rng = random.Random(seed)
+
+    def ask(text):
+        answers = [" ".join(rng.choices(scenes.WORDS, k=length)) for length in range(1, rng.randint(2, 4))]
+        return {"question": text, "answers": answers, "weights": [rng.random() for _ in answers]}
+
+    return [
+        {"image": one["image"], "questions": list(map(ask, one["captions"]))} for one in records(count, seed)
+    ]
+
+
+def trainer_for(folder, train=None, validation=None, losses="caption", start=None, task=None, **options):
     """`start` is a model with its processor, and `options` are training arguments."""
-    quiet = {"disable_tqdm": True, "use_cpu": True, "save_strategy": "no", "max_new_tokens": 12}
+    quiet = {"disable_tqdm": True, "use_cpu": True, "save_strategy": "no"}
+    if losses not in ("retrieval", "dual_encoder") and task in (None, "caption", "vqa"):
+        quiet["max_new_tokens"] = 12
     args = MultiLossArguments(str(folder), **(quiet | options))
     model, processor = start or tiny()
-    return MultiLossTrainer(model, args, None, train, validation, processor, losses)
+    return MultiLossTrainer(model, args, None, train, validation, processor, losses, task=task)
 
 
 def gradients(model):

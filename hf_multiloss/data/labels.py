@@ -1,4 +1,4 @@
-"""Gives records their labels from a table, and checks labels for the tasks that use them."""
+"""Gives records their labels from a table."""
 
 import os
 import posixpath
@@ -50,21 +50,6 @@ def add_labels(data: Mapping[str, Dataset], file: str | os.PathLike[str]) -> dic
         )
         for split, records in data.items()
     }
-
-
-def require_labels(data: Mapping[str, Dataset]) -> None:
-    """Raises one `InputError` for the records that have no label, which loading lets pass."""
-    problems = []
-    for split, records in data.items():
-        if "label" not in records.column_names:
-            problems.append(f"{split}: no labels")
-            continue
-        problems += [
-            f'{split}: "{image.id}" has no label, or several that differ'
-            for image, label in zip(_images(records), records["label"][:], strict=True)
-            if not as_text(label)
-        ]
-    refuse("The data", problems, 'Give each image one label, in a column "label" or with --labels_file.')
 
 
 def _read_labels(file: Path) -> Iterator[Row]:

@@ -95,8 +95,9 @@ class DualEncoder(MultiLossModel):
             for module in backbone.modules():
                 module._is_hf_initialized = True  # or `post_init` could draw its weights anew
         config = DualEncoderConfig(
-            vision_config=vision_model.config,
-            text_config=text_model.config,
+            # Copies, since a new config resets the attention kernel of those that it is given.
+            vision_config=vision_model.config.to_dict(),
+            text_config=text_model.config.to_dict(),
             vision_width=vision_width,
             text_width=text_width,
             projection_dim=projection_dim,

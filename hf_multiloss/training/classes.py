@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.records import label_of, name_of
+from hf_multiloss.data.rows import listing
 from hf_multiloss.data.sampling import Records, without_images
 
 MOST_CLASSES = 100_000
@@ -12,13 +13,17 @@ MOST_CLASSES = 100_000
 def find_classes(sets: Sequence[Records], known: list[str]) -> list[str]:
     """The known ones, if they cover the labels. Else names are sorted, and numbers keep their place."""
     labels: set[str | int] = set()
+    unlabelled = []
     for record in (record for records in sets for record in without_images(records)):
         if (label := label_of(record)) is None:
-            raise InputError(
-                f'The record of {name_of(record)} has no label. Give the data a "label" column or a '
-                "--labels_file, or leave the classification loss out of --loss_weights."
-            )
-        labels.add(label)
+            unlabelled.append(name_of(record))
+        else:
+            labels.add(label)
+    if unlabelled:
+        raise InputError(
+            f"These images have no label, or several that differ:\n{listing(unlabelled)}\nGive the data a "
+            '"label" column or a --labels_file, or leave the classification loss out of --loss_weights.'
+        )
     numbers = [label for label in labels if isinstance(label, int)]
     if not numbers:
         return known if labels <= set(known) else sorted(map(str, labels))

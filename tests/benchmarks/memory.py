@@ -29,7 +29,7 @@ def main():
         model, batch = full_size_blip(size).to(device), random_batch(*WORK[size])
         for trains in ("all", "LoRA"):
             if trains == "LoRA":
-                add_adapter(model, LoraConfig(r=16), freeze_vision=False)
+                add_adapter(model, LoraConfig(r=16))
             states = [state_bytes(model, *layout) for layout in [(), *ZERO.values()]]
             for precision in ["no", options.half] if trains == "all" else [options.half]:
                 for checkpointing in (False, True):

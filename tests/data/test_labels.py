@@ -5,8 +5,9 @@ import pytest
 from datasets import Dataset
 
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.labels import add_labels, require_labels
+from hf_multiloss.data.labels import add_labels
 from hf_multiloss.data.loading import load_image_text
+from hf_multiloss.training.classes import find_classes
 from tests.data.reading import by_image, read
 
 
@@ -26,7 +27,7 @@ def labelled(make):
 def test_a_label_column_labels_the_records(make, column):
     root = make({"m.csv": f"image,text,{column}\na.jpg,x,NA\na.jpg,y,\nb.jpg,z,0012"})
     assert read(root, "label") == {"train": {"a.jpg": "NA", "b.jpg": "0012"}}
-    require_labels(load_image_text(root))
+    assert find_classes([load_image_text(root)["train"]], []) == ["0012", "NA"]
 
 
 @pytest.mark.parametrize("labels", [["dog", "cat"], [None], [["dog", "cat"]], [{"id": 1}], ["\ud83d"]])
@@ -34,8 +35,8 @@ def test_a_bad_label_stops_only_what_needs_labels(make, labels):
     rows = [{"image": "a.jpg", "text": "x", "category": label} for label in labels]
     data = load_image_text(make({"m.json": [*rows, {"image": "b.jpg", "text": "y", "category": 1}]}))
     assert by_image(data, "label") == {"train": {"a.jpg": "", "b.jpg": "1"}}
-    with pytest.raises(InputError, match=r'1 problem:\n  train: "a\.jpg" has no label'):
-        require_labels(data)
+    with pytest.raises(InputError, match=r"no label.*:\n  \S*a\.jpg\nGive"):
+        find_classes([data["train"]], [])
 
 
 def test_labels_that_look_alike_are_one_class(make):
@@ -44,8 +45,8 @@ def test_labels_that_look_alike_are_one_class(make):
 
 
 def test_data_without_labels_says_how_to_add_them(make):
-    with pytest.raises(InputError, match=r"(?s)train: no labels.*--labels_file"):
-        require_labels(load_image_text(make({"m.csv": "image,text\na.jpg,x"})))
+    with pytest.raises(InputError, match=r"(?s)no label.*--labels_file"):
+        find_classes([load_image_text(make({"m.csv": "image,text\na.jpg,x"}))["train"]], [])
 
 
 FORMS = {

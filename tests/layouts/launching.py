@@ -27,6 +27,7 @@ def launch(folder, jobs, processes=1):
 
 def weights(folder):
     tensors = load_file(Path(folder, "model.safetensors"))
+    tensors = {name: value for name, value in tensors.items() if "num_batches_tracked" not in name}
     assert {value.dtype for value in tensors.values()} == {torch.float32}
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from hf_multiloss import Loss
-from tests.tiny import records, three_losses, tiny, trainer_for
+from hf_multiloss import ContrastiveLoss, Loss, MatchingLoss, SigmoidLoss
+from tests.tiny import labelled, questions, records, three_losses, tiny, tiny_dual, trainer_for
 
 STEP = 6  # of 14 records: the last step of an epoch has 2, so some process is left with nothing
 TRAINING, VALIDATION = 14, 7
@@ -43,18 +43,40 @@ class Overflow(Loss):
         return features.mean(0 * embeds.sum(-1))
 
 
-def build(folder, processes=1, rounds=1, zero=0, users_loss=False, losses=None, dropout=0.0, **options):
+DATA = {"caption": records, "retrieval": records, "vqa": questions, "dual_encoder": labelled}
+
+
+def losses_of(task):
+    if task == "retrieval":  # a queue that is no multiple of anything, and a teacher that moves in five steps
+        itc = ContrastiveLoss(momentum=0.7, queue_size=17, alpha=0.4, alpha_warmup_steps=3)
+        return {"itc": itc, "itm": MatchingLoss(0.5), "sigmoid": SigmoidLoss(0.1)}
+    return task if task == "dual_encoder" else three_losses()
+
+
+def build(
+    folder,
+    processes=1,
+    rounds=1,
+    zero=0,
+    users_loss=False,
+    losses=None,
+    dropout=0.0,
+    task="caption",
+    **options,
+):
     if zero:
         sharding = (
             {"stage": 2, "offload_optimizer": {"device": "cpu"}} if zero == "offload" else {"stage": zero}
         )
         # Otherwise ZeRO-3 would leave weights this small whole.
         options["deepspeed"] = {"zero_optimization": sharding | {"stage3_param_persistence_threshold": 0}}
-    if options.get("use_peft"):  # few, since ZeRO-3 gathers each small matrix by itself
+    if (
+        options.get("use_peft") and task != "dual_encoder"
+    ):  # few, since ZeRO-3 gathers each small matrix by itself
         options["lora_target_modules"] = ["query"] if options.get("freeze_vision") else ["qkv", "value"]
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # Accelerate leaves it set for the next trainer
-    start = options.pop("start", None) or tiny(dropout=dropout)
-    losses = losses or three_losses() | ({"mine": UsersLoss(0.2)} if users_loss else {})
+    start = options.pop("start", None) or (tiny_dual() if task == "dual_encoder" else tiny(dropout=dropout))
+    losses = losses or (losses_of(task) | {"mine": UsersLoss(0.2)} if users_loss else losses_of(task))
     batch = STEP // processes // rounds
     settings = {
         "per_device_train_batch_size": batch,
@@ -72,19 +94,20 @@ def build(folder, processes=1, rounds=1, zero=0, users_loss=False, losses=None, 
         "save_total_limit": None,
         "metric_for_best_model": "loss",
         "greater_is_better": True,
-        "max_new_tokens": 5,
+        **{"retrieval": {"rerank_top_k": 3}, "dual_encoder": {}}.get(task, {"max_new_tokens": 5}),
     }
-    data = records(TRAINING), records(VALIDATION, seed=1)
-    trainer = trainer_for(folder, *data, losses, start, **(settings | options))
+    data = DATA[task](TRAINING), DATA[task](VALIDATION, seed=1)
+    trainer = trainer_for(folder, *data, losses, start, task, **(settings | options))
     assert trainer.accelerator.num_processes == processes
     return trainer
 
 
 def train(folder, resume=None, **scenario):
     trainer = build(folder, **scenario)
-    before = trainer.predict(records(35, seed=2))
+    before = trainer.predict(DATA[scenario.get("task", "caption")](35, seed=2))
     trainer.train(resume)
     trainer.save_model()
+    after = trainer.predict(trainer.eval_dataset)
     engine = trainer.model_wrapped
     report(
         folder,
@@ -93,7 +116,7 @@ def train(folder, resume=None, **scenario):
         offload=trainer.is_deepspeed_enabled and engine.zero_cpu_offload(),
         checkpointing=trainer.model.is_activation_checkpointing,
         before=[before.predictions, before.metrics],
-        after=trainer.predict(trainer.eval_dataset).predictions,
+        after=[after.predictions, after.metrics],
         logs=trainer.state.log_history,
         best=trainer.state.best_global_step,
     )

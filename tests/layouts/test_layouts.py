@@ -45,6 +45,16 @@ LAYOUTS += [
     {"processes": 2, "zero": 2, "rounds": 1, "loss_weights": "itc=1", "max_texts_per_image": 2},
     {"processes": 2, "zero": 0, "rounds": 3, "loss_weights": "lm=1,itm=1", "dataloader_num_workers": 1},
 ]
+LAYOUTS += [
+    {"task": "retrieval", "processes": 2, "zero": 3, "rounds": 3},
+    {"task": "retrieval", "processes": 2, "zero": 3, "rounds": 1, "use_peft": True, "freeze_vision": True},
+    {"task": "retrieval", "processes": 3, "zero": 0, "rounds": 1, "activation_checkpointing": True},
+    {"task": "vqa", "processes": 2, "zero": 3, "rounds": 1, "activation_checkpointing": True},
+    {"task": "vqa", "processes": 3, "zero": 0, "rounds": 2, "use_peft": True},
+    {"task": "dual_encoder", "processes": 2, "zero": 3, "rounds": 3},
+    {"task": "dual_encoder", "processes": 3, "zero": 0, "rounds": 1, "activation_checkpointing": True},
+    {"task": "dual_encoder", "processes": 2, "zero": 2, "rounds": 1, "use_peft": True},
+]
 OVERFLOWS = [0, 2, 3]
 TERMINATED = {"processes": 2, "rounds": 3, "dropout": 0.1}
 
@@ -82,7 +92,7 @@ def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
     folder = runs(layout["processes"]) / name_of(layout)
     same = {
         name: layout[name]
-        for name in (*WHAT_IS_TRAINED, "loss_weights", "max_texts_per_image")
+        for name in (*WHAT_IS_TRAINED, "task", "loss_weights", "max_texts_per_image")
         if name in layout
     }
     scenarios.build(tmp_path / "start", **same).save_model()
@@ -100,8 +110,8 @@ def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
         assert found["world_size"] == layout["processes"]
         assert ("offload" if found["offload"] else found["zero"]) == layout["zero"]
         assert found["checkpointing"] == layout.get("activation_checkpointing", False)
-        assert (found["before"][0], found["after"]) == (expected["before"][0], expected["after"])
-        logs = ([report["before"][1], *report["logs"]] for report in (found, expected))
+        assert (found["before"][0], found["after"][0]) == (expected["before"][0], expected["after"][0])
+        logs = ([report["before"][1], report["after"][1], *report["logs"]] for report in (found, expected))
         for mine, theirs in zip(*logs, strict=True):
             assert figures(mine) == pytest.approx(figures(theirs), rel=1e-4)
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_multiloss import ContrastiveLoss, ImageTextCollator, InputError, LanguageModelingLoss, MultiLossBlip
 from hf_multiloss.models.config import ANSWERER, CAPTIONER, LAYOUTS, RETRIEVER
-from tests.tiny import records, three_losses, tiny
+from tests.tiny import records, shaken, three_losses, tiny
 
 
 def stock_checkpoint(layout, folder):
@@ -17,13 +17,6 @@ def stock_checkpoint(layout, folder):
     stock = getattr(transformers, layout)(config)
     stock.save_pretrained(folder)
     return stock.eval(), processor
-
-
-def shaken(model):
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight += 0.05 * torch.randn_like(weight)
-    return model
 
 
 def sharing(model):
@@ -47,7 +40,7 @@ def test_a_stock_checkpoint_comes_back_unchanged(layout, tmp_path):
 def test_training_can_go_on_from_a_result_that_stock_opens_too(layout, tmp_path):
     _, processor = stock_checkpoint(layout, tmp_path / "start")
     model = MultiLossBlip.from_pretrained(tmp_path / "start")
-    model.set_losses(three_losses())
+    model.set_losses(three_losses(), task="caption")
     shaken(model).save_pretrained(tmp_path / "result")
 
     again = MultiLossBlip.from_pretrained(tmp_path / "result")
