@@ -78,7 +78,7 @@ def questions(count, seed=0):
 def trainer_for(folder, train=None, validation=None, losses="caption", start=None, task=None, **options):
     """`start` is a model with its processor, and `options` are training arguments."""
     quiet = {"disable_tqdm": True, "use_cpu": True, "save_strategy": "no"}
-    if losses not in ("retrieval", "dual_encoder") and task in (None, "caption", "vqa"):
+    if task in ("caption", "vqa") or (task is None and losses in ("caption", "vqa", None)):
         quiet["max_new_tokens"] = 12
     args = MultiLossArguments(str(folder), **(quiet | options))
     model, processor = start or tiny()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hf_multiloss.data.collator import class_numbers
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.objective.gradients import with_gradient_of
+from hf_multiloss.objective.stand_ins import standing_in
 from hf_multiloss.objective.step import Batch, Place
 from hf_multiloss.objective.towers import FusedTowers, Towers
 
@@ -46,17 +47,6 @@ def feature(compute: Callable[["Features"], T]) -> Callable[["Features"], T]:
         return value if torch.is_grad_enabled() else recursively_apply(Tensor.detach, value)
 
     return get
-
-
-class _Holder(nn.Module):
-    """`functional_call` needs a module to call, and ZeRO-3 takes a call of the model for a new pass."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, features: "Features") -> dict[str, Tensor]:
-        return features.pair_embeds
 
 
 class Features:
@@ -134,8 +124,8 @@ class Features:
         other = Features(
             self._towers, self.batch, self._place, self.losses, self.images if same_vision else None
         )
-        stand_ins = {f"model.{name}": value for name, value in weights.items()}
-        return torch.func.functional_call(_Holder(self._towers), stand_ins, (other,), tie_weights=False)
+        with standing_in(self._towers, weights):
+            return other.pair_embeds
 
     @property
     @feature

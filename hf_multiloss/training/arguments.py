@@ -81,6 +81,8 @@ class MultiLossArguments(TrainingArguments):
     freeze_vision: bool = flag(False, "Leave the vision tower as it is.")
     freeze_text: bool = flag(False, "Leave the text towers as they are.")
     freeze_batch_norm: bool = flag(True, "Keep batch-norm statistics, so that the layout changes nothing.")
+    extend_vocabulary: bool = flag(True, "Add the characters of the training texts that the tokenizer lacks.")
+    skip_bad_records: bool = flag(False, "Leave out and count records that cannot be used, and do not stop.")
     augment: bool = flag(True, "Crop training images slightly, at random.")
 
     use_peft: bool = flag(False, "Train LoRA adapters and the heads, and nothing else.")

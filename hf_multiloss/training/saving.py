@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import send_to_device
 from huggingface_hub import upload_folder
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
@@ -138,9 +139,8 @@ class SavingTrainer(Trainer):
 
     def _load_run_state(self, checkpoint: Path | None) -> None:
         file = checkpoint / RUN_STATE_FILE if checkpoint else None
-        self.model.losses.load_run_state(
-            load_file(file, str(self.args.device)) if file and file.exists() else {}
-        )
+        state = load_file(file) if file and file.exists() else {}
+        self.model.losses.load_run_state(send_to_device(state, self.args.device))
 
     def _load_best_model(self) -> None:
         if self.is_deepspeed_enabled:
