@@ -1,8 +1,12 @@
 """The exceptions that the user can act on."""
 
+import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+SECONDS_FOR_THE_FIRST_PROCESS = 10
 
 
 class InputError(ValueError):
@@ -19,5 +23,7 @@ def exit_on_input_error() -> Iterator[None]:
     try:
         yield
     except (InputError, TrainingStopped) as error:
+        # Most errors are the same in every process. The first one tells it, and the launcher ends the rest.
+        time.sleep(SECONDS_FOR_THE_FIRST_PROCESS * (int(os.environ.get("LOCAL_RANK", 0)) > 0))
         # A data-loading worker puts its traceback in front of the message.
         sys.exit("error: " + str(error).rpartition(f"{__name__}.InputError: ")[2].strip())
