@@ -75,6 +75,19 @@ def questions(count, seed=0):
     ]
 
 
+class Stream:
+    """Has no length, and another order in each pass."""
+
+    def __init__(self, records):
+        self.records, self.epoch = records, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(self.records, len(self.records)))
+
+
 def trainer_for(folder, train=None, validation=None, losses="caption", start=None, task=None, **options):
     """`start` is a model with its processor, and `options` are training arguments."""
     quiet = {"disable_tqdm": True, "use_cpu": True, "save_strategy": "no"}

@@ -29,7 +29,7 @@ def without_images(records: Records) -> Iterator[Record]:
 
 
 class Draw(NamedTuple):
-    record: int
+    record: int | Record  # from a stream, the record itself
     seed: int | None  # of this use's augmentation
     filler: bool = False
 
@@ -44,7 +44,8 @@ class DrawnRecords:
         return len(self.records)
 
     def __getitem__(self, draw: Draw) -> Record:
-        return {**self.records[draw.record], "augmentation_seed": draw.seed, "filler": draw.filler}
+        record = self.records[draw.record] if isinstance(draw.record, int) else draw.record
+        return {**record, "augmentation_seed": draw.seed, "filler": draw.filler}
 
 
 @dataclass

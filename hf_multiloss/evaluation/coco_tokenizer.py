@@ -3,12 +3,14 @@
 The COCO evaluation runs Stanford's Penn Treebank tokeniser, lower-cases its output and drops punctuation.
 These rules cover what captions hold; addresses, emoticons and markup are split at their symbols. Where
 Stanford's would split its own output again ("AT&T" but "at & t"), ours picks one form, so that references
-score the same whether they come raw or tokenised.
+score the same whether they come raw or tokenised. Each Chinese or Japanese character is a token.
 """
 
 import html
 import re
 import unicodedata
+
+from hf_multiloss.data.scripts import space_characters
 
 # The COCO evaluation means to drop brackets too, but looks for their names in upper case, so they stay.
 _SPELLINGS = {
@@ -69,7 +71,7 @@ _ENTITY = re.compile(r"&(?:amp|quot|apos|lt|gt|nbsp);")
 
 def tokenize(text: str) -> list[str]:
     """Lower-case Treebank tokens without punctuation: "A dog's toy." gives a, dog, 's, toy."""
-    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text.lower())
+    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), space_characters(text).lower())
     text = text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").replace("\N{SOFT HYPHEN}", "")
     text = _FUSED_WORD.sub(r"\g<0> ", text)
 

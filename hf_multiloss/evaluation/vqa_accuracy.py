@@ -1,9 +1,9 @@
 """VQA accuracy (Antol et al., 2015), as the official `vqaEval.py` computes it.
 
-It differs from that script in three ways. Both sides are always normalised, where the script compares the
-raw texts if all ten people gave the same answer. An answer that normalises to nothing, such as the choice
-"A", matches only itself, where the script equates it with every other such answer. And every period is
-handled, where the script stops after 32.
+It reads Chinese by character, and differs from that script in three more ways. Both sides are always
+normalised, where the script compares the raw texts if all ten people gave the same answer. An answer that
+normalises to nothing, such as the choice "A", matches only itself, where the script equates it with every
+other such answer. And every period is handled, where the script stops after 32.
 """
 
 import math
@@ -12,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
+
+from hf_multiloss.data.scripts import space_characters
 
 METRIC = "vqa_accuracy"
 OFFICIAL_VOTES = 10
@@ -87,7 +89,7 @@ def metric_names(questions: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _words(answer: str) -> list[str]:
-    text = re.sub("[\n\t]", " ", answer).strip()
+    text = re.sub("[\n\t]", " ", space_characters(answer)).strip()
     # A mark splits words, unless it is ever beside a space or the text has a number such as 1,000.
     has_digit_comma = re.search(r"\d,\d", text)
     replacements = {

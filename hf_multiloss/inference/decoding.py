@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-_CJK = "\u3000-\u303f\u3400-\u9fff\uff00-\uffef"
+from hf_multiloss.data.scripts import UNSPACED
+
 # The tokenizer splits at every punctuation mark and forgets the spaces, so the usual spelling is a guess.
 _JOINS = [
     (re.compile(pattern), replacement)
@@ -21,7 +22,7 @@ _JOINS = [
         (r" ([.,!?;:%)\]\u201d])", r"\1"),
         (r"([(\[\u201c]) ", r"\1"),
         (r"([$#\u00a3\u20ac]) (?=\d)", r"\1"),
-        (rf"(?<=[{_CJK}]) (?=[{_CJK}])", ""),
+        (rf"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])", ""),
     ]
 ]
 

@@ -27,6 +27,7 @@ class MultiLossModel(PreTrainedModel):
     Attributes:
         losses: The attached losses.
         new_parts: The parts that the losses need, and that the checkpoint did not have trained.
+        new_tokens: The number of tokens added since it was loaded.
     """
 
     main_input_name = "pixel_values"
@@ -199,6 +200,7 @@ class MultiLossModel(PreTrainedModel):
             }
         )
         self.new_parts: set[str] = set()
+        self.new_tokens = 0
         self._record_contents()
         self.post_init()
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.models.vocabulary import vocabulary_parameters
 
 HEADS = ("vision_proj", "text_proj", "itm_head", "classifier", "losses")
 # The vocabulary head is the word embedding too, so merging an adapter into one would change the other.
@@ -22,7 +23,7 @@ ADAPTER_FOLDER = "adapter"
 
 
 def add_adapter(model: MultiLossModel, config: LoraConfig, frozen: Collection[str] = ()) -> Any:
-    """Changes the model in place. The heads and the losses' parameters train in full.
+    """Changes the model in place. Heads, the losses' parameters and an extended vocabulary train in full.
 
     `frozen` names the model's children that get no adapters.
     """
@@ -39,6 +40,7 @@ def add_adapter(model: MultiLossModel, config: LoraConfig, frozen: Collection[st
 
     heads = [head for name in HEADS if (head := getattr(model, name, None)) is not None]
     in_full = [*model.new_parameters(), *(weight for head in heads for weight in head.parameters())]
+    in_full += vocabulary_parameters(model) if model.new_tokens else []
     in_full = [weight for weight in in_full if weight.requires_grad]
     adapted = get_peft_model(model, config)
     for weight in in_full:

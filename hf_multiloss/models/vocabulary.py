@@ -1,11 +1,22 @@
-"""BLIP's embedding has rows for `[DEC]` and `[ENC]`, which its tokenizer does not know."""
+"""Fitting a WordPiece tokenizer, and the embeddings that go with it, to a run."""
 
+import unicodedata
+from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch
+from tokenizers.models import WordPiece
 from tokenizers.processors import BertProcessing
+from torch import nn
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.tokens import ANSWER_START, QUESTION_START, TEXT_START
+from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.models.text import VocabularyHead
+
+# Above an English set's odd "café", and far below any language that is written with accents or vowel signs.
+SHARE_OF_TEXTS_WITH_MARKS = 0.05
+WORDS_AT_ONCE = 10_000
 
 
 def fit_first_token(tokenizer: Any, text_config: Any, asks_questions: bool) -> None:
@@ -15,6 +26,53 @@ def fit_first_token(tokenizer: Any, text_config: Any, asks_questions: bool) -> N
     """
     if asks_questions == (tokenizer.cls_token == QUESTION_START):
         return
+    _reserve_markers(tokenizer, text_config)
+    tokenizer.cls_token = QUESTION_START if asks_questions else TEXT_START
+    tokenizer.backend_tokenizer.post_processor = BertProcessing(
+        (tokenizer.sep_token, tokenizer.sep_token_id), (tokenizer.cls_token, tokenizer.cls_token_id)
+    )
+
+
+def extend_vocabulary(model: Any, tokenizer: Any, texts: Collection[str], seed: int) -> list[str]:
+    """Adds the characters that the texts' unknown words need to both, and gives the new tokens.
+
+    They join the WordPiece vocabulary itself: an "added token" would cut the word around it in two.
+    """
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or not isinstance(backend.model, WordPiece):
+        return []
+    if _strips_marks(backend.normalizer) and sum(map(_has_marks, texts)) > SHARE_OF_TEXTS_WITH_MARKS * len(
+        texts
+    ):
+        backend.normalizer.strip_accents = tokenizer.strip_accents = False
+        tokenizer.init_kwargs["strip_accents"] = False
+    if not (new := _missing_tokens(backend, texts)):
+        return []
+    if isinstance(model, MultiLossBlip):
+        _reserve_markers(tokenizer, model.config.text_config)
+    rows = model.get_input_embeddings().num_embeddings
+    known = {index: token for token, index in tokenizer.get_vocab().items()}
+    if max(known) >= rows:
+        raise InputError(f"The tokenizer has {max(known) + 1} ids, but the model only {rows}. Use its own.")
+    tokens = [*(known.get(index, f"[spare{index}]") for index in range(rows)), *new]
+    backend.model = WordPiece(
+        {token: index for index, token in enumerate(tokens)},
+        unk_token=backend.model.unk_token,
+        continuing_subword_prefix=backend.model.continuing_subword_prefix,
+    )
+    _add_rows(model, len(new), seed)
+    return new
+
+
+def vocabulary_parameters(model: Any) -> list[nn.Parameter]:
+    """Those with a row for each token."""
+    return list(
+        dict.fromkeys(weight for layer in _layers(model) for weight in layer.parameters(recurse=False))
+    )
+
+
+def _reserve_markers(tokenizer: Any, text_config: Any) -> None:
+    """BLIP's embedding has rows for `[DEC]` and `[ENC]`, which its tokenizer would give to new tokens."""
     markers = [ANSWER_START, QUESTION_START]
     tokenizer.add_special_tokens({"extra_special_tokens": [TEXT_START, *markers]}, False)
     expected = [text_config.bos_token_id, text_config.bos_token_id + 1]
@@ -23,7 +81,51 @@ def fit_first_token(tokenizer: Any, text_config: Any, asks_questions: bool) -> N
             f"The model has {' and '.join(markers)} at the ids {expected}, but the tokenizer would give them "
             f"{found}. Use the checkpoint's own processor, and add those two before any other token."
         )
-    tokenizer.cls_token = QUESTION_START if asks_questions else TEXT_START
-    tokenizer.backend_tokenizer.post_processor = BertProcessing(
-        (tokenizer.sep_token, tokenizer.sep_token_id), (tokenizer.cls_token, tokenizer.cls_token_id)
-    )
+
+
+def _strips_marks(normalizer: Any) -> bool:
+    return hasattr(normalizer, "strip_accents") and normalizer.normalize_str("é") != "é"
+
+
+def _has_marks(text: str) -> bool:
+    """Or anything else that the same step takes apart, such as Korean syllables."""
+    if text.isascii():
+        return False
+    apart = unicodedata.normalize("NFD", text)
+    return len(apart) > len(text) or any(unicodedata.category(one) == "Mn" for one in apart)
+
+
+def _missing_tokens(backend: Any, texts: Iterable[str]) -> list[str]:
+    chunks, words = list({chunk for text in texts for chunk in text.split()}), set()
+    for start in range(0, len(chunks), WORDS_AT_ONCE):
+        plain = backend.normalizer.normalize_str(" ".join(chunks[start : start + WORDS_AT_ONCE]))
+        words |= {word for word, _ in backend.pre_tokenizer.pre_tokenize_str(plain)}
+    model = backend.model
+    needed = {
+        (model.continuing_subword_prefix if place else "") + character
+        for word in words
+        if model.tokenize(word)[0].value == model.unk_token
+        for place, character in enumerate(word)
+    }
+    return sorted(token for token in needed if model.token_to_id(token) is None)
+
+
+def _layers(model: Any) -> list[Any]:
+    inputs = [module for name, module in model.named_modules() if name.endswith(".word_embeddings")]
+    outputs = [module.decoder for module in model.modules() if isinstance(module, VocabularyHead)]
+    return [model.get_input_embeddings(), *inputs, *outputs]
+
+
+@torch.no_grad()
+def _add_rows(model: Any, count: int, seed: int) -> None:
+    """In place, which keeps the sharing. Each new row is drawn like the old ones, so no two start alike."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in vocabulary_parameters(model):
+        noise = torch.randn(count, *weight.shape[1:], generator=generator).to(weight)
+        weight.data = torch.cat([weight, weight.mean(0) + weight.std(0) * noise])
+    for layer in _layers(model):
+        setattr(
+            layer, "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features", len(layer.weight)
+        )
+    model.config.text_config.vocab_size += count
+    model.new_tokens += count

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.sampling import DrawnRecords, Records, StepSampler
+from hf_multiloss.data.streams import StreamSampler
 from hf_multiloss.objective.step import Place, Step
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.guard import shield_worker
@@ -22,7 +23,11 @@ class StepLoader(DataLoader):
     """One process's micro-batches, on the CPU. The sampler shards, so Accelerate must not do so again."""
 
     def __init__(
-        self, records: Records, sampler: StepSampler, collate: Callable[..., Any], args: MultiLossArguments
+        self,
+        records: Records,
+        sampler: StepSampler | StreamSampler,
+        collate: Callable[..., Any],
+        args: MultiLossArguments,
     ) -> None:
         super().__init__(
             DrawnRecords(records),  # type: ignore[arg-type]
@@ -37,10 +42,11 @@ class StepLoader(DataLoader):
             generator=torch.Generator(),  # or starting an epoch would draw from the run's random state
         )
         self.records = records
-        self.step_sampler = sampler
+        self.step_sampler: Any = sampler
 
     def set_epoch(self, epoch: int) -> None:
-        self.step_sampler.set_epoch(epoch)
+        if isinstance(self.step_sampler, StepSampler):  # a stream's run is one epoch
+            self.step_sampler.set_epoch(epoch)
 
     def steps(self) -> Iterator[list[dict[str, Any]]]:
         batches = iter(self)
@@ -70,6 +76,11 @@ def training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:
         seed=args.sampling_seed,
         drop_last=args.dataloader_drop_last,
     )
+
+
+def stream_sampler(stream: Any, args: MultiLossArguments) -> StreamSampler:
+    rounds, batch_size = args.max_steps * args.gradient_accumulation_steps, args.per_device_train_batch_size
+    return StreamSampler(stream, rounds, batch_size, args.process_index, args.world_size, args.sampling_seed)
 
 
 def place_in_step(

@@ -16,6 +16,7 @@ from hf_multiloss.evaluation.retrieval import RetrievalEvaluator
 from hf_multiloss.models.text import EncodedImages
 from hf_multiloss.objective.processes import gather_rounds
 from hf_multiloss.training.arguments import MultiLossArguments
+from hf_multiloss.training.bad_records import BadRecords
 from hf_multiloss.training.batches import StepLoader, place_in_step
 from hf_multiloss.training.hardware import autocast
 from hf_multiloss.training.loss_log import LossLog
@@ -62,7 +63,11 @@ class ImageStates:
 
 @torch.no_grad()
 def run_evaluation(
-    evaluator: Evaluator, loader: StepLoader, args: MultiLossArguments, on_batch: Callable[[], Any]
+    evaluator: Evaluator,
+    loader: StepLoader,
+    args: MultiLossArguments,
+    bad: BadRecords,
+    on_batch: Callable[[], Any],
 ) -> tuple[dict[str, float], list[str]]:
     """The same in every process, with the predictions in the records' order, if it makes any."""
     model = evaluator.model.eval()
@@ -70,6 +75,7 @@ def run_evaluation(
     log, found, states = LossLog(), [], ImageStates(model, loader, predicts and evaluator.revisits_images)
     with autocast(args.device, args.precision):
         for number, batches in enumerate(loader.steps()):
+            bad.settle(batches)
             for batch in batches:  # once, for the losses and the predictions
                 batch["image_states"] = states.of(batch)
             places = place_in_step(model, batches, args, number, model.losses.looks_across_step)

@@ -27,7 +27,7 @@ class LossLog:
 
     def take_means(self) -> dict[str, float]:
         """`loss_<name>` since the last call. Runs one all-reduce."""
-        if not self._sums:
+        if not self._sums or not self._total_weight:
             return {}
         sums = torch.stack(list(self._sums.values()))
         means = sum_over_processes(sums) / self._total_weight

@@ -104,6 +104,7 @@ def fit_to_memory(
     for plan in _plans(asked, args):
         if state / USABLE_SHARE <= limit:
             batch = collate(heaviest[: plan.batch_size])
+            batch.pop("faults", None)  # the run reports them when it meets them
             needed = (
                 state + activation_bytes(model, batch, args.precision, plan.checkpointing)
             ) / USABLE_SHARE

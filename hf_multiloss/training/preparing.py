@@ -9,7 +9,7 @@ from transformers import set_seed
 from hf_multiloss.data.collator import ImageTextCollator
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.records import TextKind
-from hf_multiloss.data.sampling import Records
+from hf_multiloss.data.sampling import without_images
 from hf_multiloss.evaluation.evaluator import Evaluator
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.models.dual_encoder import DualEncoder
@@ -18,15 +18,17 @@ from hf_multiloss.models.vocabulary import fit_first_token
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.training import sharding
 from hf_multiloss.training.arguments import LEARNING_RATE, MultiLossArguments
-from hf_multiloss.training.batches import count_records, training_sampler
+from hf_multiloss.training.bad_records import CarefulCollator
+from hf_multiloss.training.batches import training_sampler
 from hf_multiloss.training.classes import find_classes
 from hf_multiloss.training.evaluating import evaluator_for
 from hf_multiloss.training.hardware import use_cpu_threads
 from hf_multiloss.training.memory import fit_to_memory
 from hf_multiloss.training.presets import choose_losses
+from hf_multiloss.training.run_data import RunData
 from hf_multiloss.training.schedule import check_metric, plan_checkpoints
 from hf_multiloss.training.tasks import WRITING, choose_task, refuse_flags_of_other_tasks
-from hf_multiloss.training.texts import check_records, fit_generation
+from hf_multiloss.training.texts import fit_generation, fit_vocabulary, longest_target, read_texts
 
 
 def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str, Any]) -> None:
@@ -45,31 +47,23 @@ def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str,
             raise InputError(f"{name} would never be called. Subclass Loss, or use compute_metrics.")
 
 
-def named_sets(evaluation: Any) -> dict[str, Records]:
-    """The evaluation sets, by the prefix of their metrics."""
-    if isinstance(evaluation, dict):
-        return {f"{name}_": one for name, one in evaluation.items()}
-    return {} if evaluation is None else {"": evaluation}
-
-
 def attach_losses(
     model: MultiLossModel,
+    processor: Any,
     args: MultiLossArguments,
     losses: str | Mapping[str, Loss] | None,
     task: str | None,
-    records: Records | None,
-    evaluation: Mapping[str, Records],
+    data: RunData,
 ) -> None:
     """Settles the task, and gives the model its losses and the parts that they need."""
-    sets = [*([] if records is None else [records]), *evaluation.values()]
-    for one in sets:
-        count_records(one, "training" if one is records else "evaluation")
-    task = choose_task(task, model, losses, sets[0] if sets else None)
+    task = choose_task(task, model, losses, data.sets[0] if data.sets else None)
     refuse_flags_of_other_tasks(task, args)
+    if args.skip_bad_records:
+        data.skip_bad_records(model, processor, task, args)
     chosen = choose_losses(model.losses.active or task if losses is None else losses, args)
     used = [loss for loss in chosen.values() if isinstance(loss, Loss) and loss.weight > 0]
-    if records is not None and any("classifier" in loss.parts for loss in used):
-        model.set_classes(find_classes(sets, model.classes))
+    if data.records is not None and any("classifier" in loss.parts for loss in used):
+        model.set_classes(find_classes(data.sets, model.classes))
     if args.device.type == "cpu":
         use_cpu_threads(args.cpu_threads)
     set_seed(args.seed)  # before heads and adapters are made
@@ -128,32 +122,44 @@ def prepare_collator(model: MultiLossModel, args: MultiLossArguments, processor:
     return collator
 
 
+def fit_to_texts(model: MultiLossModel, processor: Any, args: MultiLossArguments, data: RunData) -> None:
+    longest = 0
+    if data.records is not None:
+        texts = [read_texts(without_images(one), model.task) for one in data.sets]
+        fit_vocabulary(model, processor, args, texts[0])
+        longest, *_ = (longest_target(model, processor, one) for one in texts)
+    if model.task in WRITING:
+        fit_generation(model, processor, args, longest)
+
+
 def plan_run(
     model: MultiLossModel,
     args: MultiLossArguments,
     processor: Any,
     collator: Any,
-    records: Records | None,
-    evaluation: Mapping[str, Records],
+    data: RunData,
     has_own_metrics: bool,
 ) -> None:
     """Settles the arguments that depend on the data and the device."""
-    longest = 0
-    if records is not None:
-        steps_per_epoch = len(training_sampler(records, args).rounds_per_step())
-        longest, *_ = (check_records(model, processor, one) for one in (records, *evaluation.values()))
+    if (records := data.records) is not None:
+        # A stream has no epochs for evaluations to wait for.
+        steps_per_epoch = len(training_sampler(records, args).rounds_per_step()) if data.stream is None else 1
         metrics = [
-            prefix + name
-            for prefix, one in evaluation.items()
+            f"{set_name}_{name}" if set_name else name
+            for set_name, one in data.evaluation.items()
             for name in _metrics(evaluator_for(model, processor, one, args), args)
         ]
         plan_checkpoints(args, steps_per_epoch, metrics[0] if metrics else None)
         if metrics and not has_own_metrics:
             check_metric(args, metrics)
-        if note := fit_to_memory(model, records, _text_kind(model), collator, args):
+        if note := fit_to_memory(
+            model,
+            records,
+            _text_kind(model),
+            CarefulCollator.of(collator, model, records, keeps_places=True),
+            args,
+        ):
             args.say(note)
-    if model.task in WRITING:
-        fit_generation(model, processor, args, longest)
     if args.ddp_find_unused_parameters is None:
         args.ddp_find_unused_parameters = True  # a checkpoint may hold parts that no loss uses
     if args.ddp_broadcast_buffers is None and list(model.buffers()):

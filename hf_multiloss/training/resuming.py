@@ -24,7 +24,7 @@ class RunFacts:
     format: int = 1
 
     @classmethod
-    def of(cls, model: Any, processor: Any, args: Any, records: int) -> Self:
+    def of(cls, model: Any, processor: Any, args: Any, records: int | str) -> Self:
         """Take them before DeepSpeed shards the weights."""
         stage, lora = zero_stage(args), getattr(model, "active_peft_config", None)
         settings = {
@@ -50,11 +50,13 @@ class RunFacts:
     def save(self, checkpoint: Path) -> None:
         (checkpoint / FACTS_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
 
-    def continue_from(self, checkpoint: Path) -> "RunFacts":
+    def continue_from(self, checkpoint: Path, may_lose_records: bool) -> "RunFacts":
         """The checkpoint's facts, if this run can go on from them."""
         saved = RunFacts(**json.loads((checkpoint / FACTS_FILE).read_bytes()))
         for name, value in saved.settings.items():
-            if self.settings.get(name, value) != value:
+            if may_lose_records and name == "training images":
+                saved.settings[name] = self.settings[name]
+            elif self.settings.get(name, value) != value:
                 raise InputError(
                     f'"{checkpoint}" was trained with {name} = {value!r}, not {self.settings[name]!r}. '
                     "Resume with the run's own flags, or start anew from it with --model_name_or_path."

@@ -1,37 +1,72 @@
-"""Checking a run's records before it starts, and fitting the generation settings to their texts."""
+"""Checking a run's records before it starts, and fitting the vocabulary and the search to their texts."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch.utils.data import Subset
 
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.records import captions_of, questions_of
+from hf_multiloss.data.records import Record, captions_of, questions_of
 from hf_multiloss.data.sampling import Records, without_images
 from hf_multiloss.data.tokens import tokenize
 from hf_multiloss.inference.generation import search_settings
 from hf_multiloss.inference.scoring import texts_to_ids
 from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.models.vocabulary import extend_vocabulary
 from hf_multiloss.training.arguments import MultiLossArguments
 
 
-def check_records(model: MultiLossModel, processor: Any, records: Records) -> int:
-    """Finds now what would stop the run later, without decoding any image.
+class Texts(NamedTuple):
+    targets: set[str]  # captions or answers
+    questions: set[str]  # each with its best answer
 
-    Gives the tokens of the longest caption or answer, with its `[SEP]`.
-    """
-    targets: set[str] = set()
-    questions: set[str] = set()
-    for index, record in enumerate(without_images(records)):
-        if model.task == "vqa":
+
+def read_texts(records: Iterable[Record], task: str, check_files: bool = True) -> Texts:
+    """Finds now what would stop the run later, without decoding any image."""
+    texts = Texts(set(), set())
+    for index, record in enumerate(records):
+        if task == "vqa":
             for question in questions_of(record):
-                questions.add(question.with_best_answer)
-                targets.update(question.answers)
+                texts.questions.add(question.with_best_answer)
+                texts.targets.update(question.answers)
         else:
-            targets.update(captions_of(record))
-        if isinstance(path := record.get("image"), str | os.PathLike) and not Path(path).is_file():
+            texts.targets.update(captions_of(record))
+        path = record.get("image")
+        if check_files and isinstance(path, str | os.PathLike) and not Path(path).is_file():
             raise InputError(f'Record {index}: there is no image file "{path}".')
-    texts_to_ids(model, processor, list(questions))
-    return max(map(len, texts_to_ids(model, processor, list(targets), _prompt_tokens(model, processor)))) - 1
+    return texts
+
+
+def longest_target(model: MultiLossModel, processor: Any, texts: Texts) -> int:
+    """In tokens, with its `[SEP]`. A text that the model cannot take is an error."""
+    texts_to_ids(model, processor, sorted(texts.questions))
+    targets = texts_to_ids(model, processor, sorted(texts.targets), _prompt_tokens(model, processor))
+    return max(map(len, targets)) - 1
+
+
+def without_bad_records(model: MultiLossModel, processor: Any, task: str, records: Records) -> Records:
+    """The records themselves if all are good."""
+
+    def are_good(some: Iterable[Record]) -> bool:
+        try:
+            longest_target(model, processor, read_texts(some, task))
+        except InputError:
+            return False
+        return True
+
+    if are_good(without_images(records)):
+        return records
+    good = [index for index, record in enumerate(without_images(records)) if are_good([record])]
+    return Subset(records, good) if good else records  # type: ignore[arg-type]  # with none, the cause is shown
+
+
+def fit_vocabulary(model: MultiLossModel, processor: Any, args: MultiLossArguments, texts: Texts) -> None:
+    if args.extend_vocabulary and not args.freeze_text:  # a frozen tower could not learn new tokens
+        needed = {*texts.targets, *texts.questions, model.config.multiloss["prompt"]}
+        if new := extend_vocabulary(model, processor.tokenizer, needed, args.seed):
+            args.say(f"The training texts need {len(new):,} new tokens, such as {' '.join(new[-5:])}.")
 
 
 def fit_generation(model: Any, processor: Any, args: MultiLossArguments, longest: int) -> None:

@@ -13,13 +13,15 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_multiloss.data.keys import stable_key
-from hf_multiloss.data.sampling import Records, StepSampler
+from hf_multiloss.data.sampling import Records, StepSampler, without_images
+from hf_multiloss.data.streams import is_stream
 from hf_multiloss.evaluation.retrieval import RERANKED
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.training import run_folder, sharding
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.batches import StepLoader, count_records, place_in_step, training_sampler
+from hf_multiloss.training.bad_records import BadRecords, BrokenRecords, CarefulCollator
+from hf_multiloss.training.batches import StepLoader, place_in_step, stream_sampler, training_sampler
 from hf_multiloss.training.copying import ModelCopier
 from hf_multiloss.training.evaluating import evaluator_for, run_evaluation
 from hf_multiloss.training.guard import StepGuard
@@ -31,13 +33,15 @@ from hf_multiloss.training.preparing import (
     check_arguments,
     check_optimizer,
     choose_what_trains,
-    named_sets,
+    fit_to_texts,
     plan_run,
     prepare_collator,
 )
 from hf_multiloss.training.resuming import FindBestCheckpoint, RunFacts
+from hf_multiloss.training.run_data import RunData, evaluation_records
 from hf_multiloss.training.saving import SavingTrainer
 from hf_multiloss.training.schedule import head_reach
+from hf_multiloss.training.texts import longest_target, read_texts
 
 # ITC and ITM depend on how many pairs they compare, so evaluation fixes that whatever the batch size.
 RECORDS_PER_EVALUATION_STEP = 32
@@ -63,7 +67,7 @@ class MultiLossTrainer(SavingTrainer):
         model: MultiLossModel,
         args: MultiLossArguments | None = None,
         data_collator: Any = None,
-        train_dataset: Records | None = None,
+        train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
         losses: str | Mapping[str, Loss] | None = None,
@@ -75,17 +79,18 @@ class MultiLossTrainer(SavingTrainer):
         processor = processing_class or getattr(data_collator, "processor", None)
         check_arguments(model, args, processor, options)
         self._plain_model = model
-        evaluation = named_sets(eval_dataset)
-        attach_losses(model, args, losses, task, train_dataset, evaluation)
-        trained = choose_what_trains(model, args, peft_config)
+        self._data = data = RunData.of(train_dataset, eval_dataset, args)
+        attach_losses(model, processor, args, losses, task, data)
         collator = prepare_collator(model, args, processor, data_collator)
+        fit_to_texts(model, processor, args, data)
+        trained = choose_what_trains(model, args, peft_config)
         check_optimizer(trained, options.get("optimizers", [None])[0])
-        has_own_metrics = options.get("compute_metrics") is not None
-        plan_run(model, args, processor, collator, train_dataset, evaluation, has_own_metrics)
-        self._facts = RunFacts.of(trained, processor, args, len(train_dataset or ()))
+        plan_run(model, args, processor, collator, data, options.get("compute_metrics") is not None)
+        size = len(data.records or ()) if data.stream is None else "a stream"
+        self._facts = RunFacts.of(trained, processor, args, size)
         self._copier = ModelCopier(trained) if trained is not model or args.deepspeed_plugin else None
 
-        super().__init__(trained, args, collator, train_dataset, eval_dataset, processor, **options)
+        super().__init__(trained, args, collator, *data.for_trainer, processor, **options)
         # With this and a count from `get_batch_samples`, Trainer leaves the averaging over a step to us.
         self.model_accepts_loss_kwargs = True
         if self.is_deepspeed_enabled:
@@ -95,7 +100,7 @@ class MultiLossTrainer(SavingTrainer):
                 self.add_callback(sharding.ScaleLossForFp16)
         self._guard = StepGuard(self.accelerator)
         self.add_callback(self._guard)
-        self._loss_log = LossLog()
+        self._loss_log, self._bad_records, self._step_counts = LossLog(), BadRecords(args), True
         self._evaluations: dict[int | None, EvalLoopOutput] = {}
 
     def train(
@@ -108,7 +113,7 @@ class MultiLossTrainer(SavingTrainer):
         )
         checkpoint = run_folder.claim(folder, resume, self.args.overwrite_output_dir)
         if checkpoint:
-            self._facts = self._facts.continue_from(checkpoint)
+            self._facts = self._facts.continue_from(checkpoint, self.args.skip_bad_records)
             self._plain_model.new_parts = set(self._facts.new_parts)
             self.add_callback(FindBestCheckpoint(checkpoint.parent))
         elif resume:
@@ -122,12 +127,20 @@ class MultiLossTrainer(SavingTrainer):
         try:
             with self._guard.watching():
                 return super().train(str(checkpoint) if checkpoint else None, *args, **options)
+        except BrokenRecords as error:
+            if self.state.global_step == 0 or self.args.save_strategy == "no":
+                raise
+            self._save_checkpoint(self.model_wrapped, None)
+            saved = f'Step {self.state.global_step} is saved: go on with --resume_from_checkpoint "{folder}".'
+            raise BrokenRecords(f"{error}\n{saved}") from None
         finally:
             self.remove_callback(FindBestCheckpoint)
 
     def get_train_dataloader(self) -> StepLoader:
-        sampler = training_sampler(self.train_dataset, self.args)
-        return StepLoader(self.train_dataset, sampler, self.data_collator, self.args)
+        records, sampler = self.train_dataset, training_sampler
+        if is_stream(records):
+            records, sampler = self._data.records, stream_sampler  # type: ignore[assignment]
+        return self._loader(records, sampler(self.train_dataset, self.args), keeps_places=False)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> StepLoader:
         if isinstance(eval_dataset, str):
@@ -135,15 +148,17 @@ class MultiLossTrainer(SavingTrainer):
         return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> StepLoader:
-        args = self.args
+        args, records = self.args, evaluation_records(test_dataset)
+        texts = read_texts(without_images(records), self._plain_model.task, check_files=False)
+        longest_target(self._plain_model, self.processing_class, texts)  # so that all processes raise alike
         sampler = StepSampler(
-            count_records(test_dataset, "evaluation"),
+            len(records),
             RECORDS_PER_EVALUATION_STEP,
             args.per_device_eval_batch_size,
             args.process_index,
             args.world_size,
         )
-        return StepLoader(test_dataset, sampler, self.data_collator, args)
+        return self._loader(records, sampler, keeps_places=True)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -165,6 +180,9 @@ class MultiLossTrainer(SavingTrainer):
             self.control.should_training_stop = True
             return [], 0
         batches = list(islice(epoch_iterator, num_batches))
+        self._step_counts = self._bad_records.settle(batches)
+        if not self._step_counts:  # Trainer must take its step, so it takes one without gradient
+            batches[0]["filler"] = torch.tensor(False)
         self.model_wrapped.train()
         self._plain_model.losses.start_step(self._plain_model)
         places = place_in_step(
@@ -176,7 +194,7 @@ class MultiLossTrainer(SavingTrainer):
             head_reach(number, args.head_warmup_steps),
             args.exact_accumulation,
         )
-        self._loss_log.count_step()
+        self._loss_log.count_step(self._step_counts)
         placed = [batch | {"place": place} for batch, place in zip(batches, places, strict=True)]
         return placed, places[0].step.counts["pairs"]
 
@@ -191,7 +209,7 @@ class MultiLossTrainer(SavingTrainer):
         self._loss_log.add(output.losses)
         self._guard.add(output.losses)
         # The processes' parts add up to the loss, but Trainer averages their gradients and logs.
-        loss = output.loss * self.args.world_size
+        loss = output.loss * (self.args.world_size * self._step_counts)
         return (loss, output) if return_outputs else loss
 
     def floating_point_ops(self, inputs: Any) -> int:
@@ -200,6 +218,8 @@ class MultiLossTrainer(SavingTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs = {"loss": logs["loss"], **self._loss_log.take_means(), **logs}
+        if self._bad_records.skipped and ("loss" in logs or "train_loss" in logs):
+            logs["skipped_records"] = self._bad_records.skipped
         super().log(logs, start_time)
 
     def evaluation_loop(
@@ -220,7 +240,9 @@ class MultiLossTrainer(SavingTrainer):
         self.callback_handler.eval_dataloader = dataloader
         on_batch = partial(self.callback_handler.on_prediction_step, args, self.state, self.control)
         evaluator = evaluator_for(model, self.processing_class, dataloader.records, args, self._reranks_now())
-        metrics, texts = run_evaluation(evaluator, dataloader, args, on_batch)
+        bad_records = BadRecords(args)
+        metrics, texts = run_evaluation(evaluator, dataloader, args, bad_records, on_batch)
+        metrics |= {"blanked_images": bad_records.skipped} if bad_records.skipped else {}
         references = [case["references"] for case in evaluator.cases()]
         if texts and self.compute_metrics is not None:
             metrics |= self.compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
@@ -241,7 +263,13 @@ class MultiLossTrainer(SavingTrainer):
 
     def cases(self, records: Records) -> list[dict[str, Any]]:
         """What each prediction of `predict(records)` is about: its image, any question, its references."""
-        return evaluator_for(self._plain_model, self.processing_class, records, self.args).cases()
+        return evaluator_for(
+            self._plain_model, self.processing_class, evaluation_records(records), self.args
+        ).cases()
+
+    def _loader(self, records: Records, sampler: Any, keeps_places: bool) -> StepLoader:
+        collator = CarefulCollator.of(self.data_collator, self._plain_model, records, keeps_places)
+        return StepLoader(records, sampler, collator, self.args)
 
     def _reranks_now(self) -> bool:
         """It is slow, so not in training unless it picks the best model, and not with a random head."""

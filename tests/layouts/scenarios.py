@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from hf_multiloss import ContrastiveLoss, Loss, MatchingLoss, SigmoidLoss
-from tests.tiny import labelled, questions, records, three_losses, tiny, tiny_dual, trainer_for
+from hf_multiloss import ContrastiveLoss, Loss, MatchingLoss, SigmoidLoss, TrainingStopped
+from tests.tiny import Stream, labelled, questions, records, three_losses, tiny, tiny_dual, trainer_for
 
 STEP = 6  # of 14 records: the last step of an epoch has 2, so some process is left with nothing
 TRAINING, VALIDATION = 14, 7
@@ -62,6 +62,7 @@ def build(
     losses=None,
     dropout=0.0,
     task="caption",
+    stream=False,
     **options,
 ):
     if zero:
@@ -96,7 +97,9 @@ def build(
         "greater_is_better": True,
         **{"retrieval": {"rerank_top_k": 3}, "dual_encoder": {}}.get(task, {"max_new_tokens": 5}),
     }
-    data = DATA[task](TRAINING), DATA[task](VALIDATION, seed=1)
+    data = [options.pop("data", None) or DATA[task](TRAINING), DATA[task](VALIDATION, seed=1)]
+    if stream:
+        data[0] = Stream(data[0])
     trainer = trainer_for(folder, *data, losses, start, task, **(settings | options))
     assert trainer.accelerator.num_processes == processes
     return trainer
@@ -173,6 +176,27 @@ def terminate(folder, **scenario):
         code, saved = stop.code, sorted(path.name for path in Path(folder).iterdir())
     train(folder, resume=folder, **scenario)
     report(folder, code=code, saved=saved)
+
+
+def break_an_image(folder, **scenario):
+    """The file is fine when the run starts, and cut short after the first step."""
+    data, rank = records(TRAINING), os.environ.get("RANK", 0)
+    Path(folder).mkdir(exist_ok=True)
+    data[5]["image"].save(path := f"{folder}/{rank}.png")
+    data[5] = data[5] | {"image": path, "image_id": "fragile"}
+
+    class Break(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            os.truncate(path, 60)
+
+    trainer, error = build(folder, data=data, **scenario), None
+    trainer.add_callback(Break)
+    try:
+        trainer.train()
+    except TrainingStopped as stop:
+        error = str(stop)
+    saved = sorted(path.name for path in Path(folder).glob("checkpoint-*"))
+    report(folder, error=error, step=trainer.state.global_step, saved=saved, logs=trainer.state.log_history)
 
 
 def die_while_saving(folder, **scenario):

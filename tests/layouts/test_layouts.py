@@ -54,7 +54,12 @@ LAYOUTS += [
     {"task": "dual_encoder", "processes": 2, "zero": 3, "rounds": 3},
     {"task": "dual_encoder", "processes": 3, "zero": 0, "rounds": 1, "activation_checkpointing": True},
     {"task": "dual_encoder", "processes": 2, "zero": 2, "rounds": 1, "use_peft": True},
+    {"stream": True, "processes": 2, "zero": 0, "rounds": 3, "dataloader_num_workers": 2},
 ]
+BROKEN = {
+    "stops": {"processes": 2, "save_steps": 100},
+    "skips": {"processes": 2, "rounds": 3, "zero": 3, "skip_bad_records": True},
+}
 OVERFLOWS = [0, 2, 3]
 TERMINATED = {"processes": 2, "rounds": 3, "dropout": 0.1}
 
@@ -75,6 +80,9 @@ def runs(tmp_path_factory):
                     for zero in OVERFLOWS
                 ]
                 jobs += [{"run": run, "folder": folder / run, **TERMINATED} for run in ("train", "terminate")]
+                jobs += [
+                    {"run": "break_an_image", "folder": folder / name, **one} for name, one in BROKEN.items()
+                ]
             launched[processes] = folder, launch(folder, jobs, processes)
         folder, status = launched[processes]
         assert status == 0
@@ -92,7 +100,7 @@ def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
     folder = runs(layout["processes"]) / name_of(layout)
     same = {
         name: layout[name]
-        for name in (*WHAT_IS_TRAINED, "task", "loss_weights", "max_texts_per_image")
+        for name in (*WHAT_IS_TRAINED, "task", "stream", "loss_weights", "max_texts_per_image")
         if name in layout
     }
     scenarios.build(tmp_path / "start", **same).save_model()
@@ -129,6 +137,28 @@ def test_an_fp16_overflow_in_one_process_skips_the_step_in_all(runs, tmp_path, z
         assert (found["types"], found["scales"]) == (["torch.float16"], [256, 256, 128, 128, 128])
         in_fp32 = report_of(tmp_path)["logs"][0]["grad_norm"]
         assert found["logs"][0]["grad_norm"] == pytest.approx(in_fp32, rel=0.02)
+
+
+def test_an_image_that_breaks_in_one_process_stops_all_with_one_error_and_a_checkpoint(runs):
+    first, second = (report_of(runs(2) / "stops", rank) for rank in (0, 1))
+    assert first["error"] == second["error"]
+    assert first["error"].count(".png: ") == 1
+    assert "--skip_bad_records" in first["error"]
+    assert 0 < first["step"] < 5
+    assert first["saved"] == [f"checkpoint-{first['step']}"]
+
+
+def test_an_image_that_breaks_in_one_process_can_be_skipped_as_one_process_would(runs, tmp_path):
+    scenarios.build(tmp_path / "start").save_model()
+    scenarios.break_an_image(tmp_path / "plain", skip_bad_records=True)
+    goal, start = weights(tmp_path / "plain/checkpoint-5"), weights(tmp_path / "start")
+
+    assert (weights(runs(2) / "skips/checkpoint-5") - goal).norm() < 1e-4 * (goal - start).norm()
+    counts = [
+        report_of(*place)["logs"][-1]["skipped_records"]
+        for place in [(tmp_path / "plain",), (runs(2) / "skips", 1)]
+    ]
+    assert counts[0] == counts[1] > 0
 
 
 def test_sigterm_to_one_process_saves_in_all_and_resuming_gives_the_unbroken_run(runs):

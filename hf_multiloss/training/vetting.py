@@ -1,0 +1,53 @@
+"""Runs the data check for a recipe. Its processes share the work, and reach one verdict."""
+
+from collections.abc import Sequence
+
+from datasets import Dataset
+
+from hf_multiloss.data.checking import TextLimits, check, probe_images
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.loading import Reading
+from hf_multiloss.data.records import TextKind, captions_of, questions_of
+from hf_multiloss.data.rows import FIX_OR_SKIP, MAX_LISTED, counted, describe, listing
+from hf_multiloss.objective.processes import from_all_processes
+from hf_multiloss.training.arguments import MultiLossArguments
+
+SEE_ALL = "`hf-multiloss check` lists them all."
+
+
+def vet(
+    reading: Reading, notices: Sequence[str], kind: TextKind, limits: TextLimits, args: MultiLossArguments
+) -> dict[str, Dataset]:
+    """Says what it finds. Gives the usable records, if there are no others or these may be skipped."""
+    source, data = reading.source, reading.data
+    if len(set(from_all_processes((len(reading.problems), *map(len, data.values()))))) > 1:
+        raise InputError(f"{source} is not the same for all processes. Copy all of it to every machine.")
+    for records in data.values():
+        if len(records):  # These say which recipe suits the other kind of text.
+            (questions_of if kind == "questions" else captions_of)(records[0])
+    shares = from_all_processes(probe_images(data, args.process_index, args.world_size))
+    findings = check(data, {key: probe for share in shares for key, probe in share.items()}, limits, [kind])
+    if findings.summary:
+        args.say(f"Checked {source}:\n{listing(findings.summary, None)}")
+    if notices or findings.notices:
+        args.say(f"Notices:\n{listing([*findings.notices, *notices])}")
+    problems = reading.problems + findings.problems
+    described = describe(source, problems) + f"\n{SEE_ALL}" * (len(problems) > MAX_LISTED)
+    emptied = [split for split, records in findings.data.items() if not len(records)]
+    if problems and (emptied or not data):
+        _stop(f"{described}\nNothing usable is left of {' and '.join(emptied) or 'the data'}. Fix these.", args)
+    if problems and not args.skip_bad_records:
+        _stop(f"{described}\n{FIX_OR_SKIP}", args)
+    if problems:
+        lost = {"bad row": reading.bad_rows, "unreadable image": findings.bad_images, "long text": findings.long_texts}
+        args.say(f"{described}\nSkipped {', '.join(counted(count, name) for name, count in lost.items() if count)}.")
+    return findings.data
+
+
+def _stop(message: str, args: MultiLossArguments) -> None:
+    """Raises in every process, and shows the message once."""
+    if args.world_size > 1:
+        args.say(message)
+        from_all_processes(None)  # The launcher ends all processes as soon as one has failed.
+        message = "The data has problems. They are listed above."
+    raise InputError(message)
