@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -108,9 +109,14 @@ def pixel_values(processor: Any, images: Sequence[Image.Image]) -> Tensor:
 
 def class_numbers(label_keys: Tensor, classes: Sequence[str]) -> Tensor:
     """Each label's place among `classes`, or -1."""
-    places = {stable_key(name): place for place, name in enumerate(classes)}
+    places = _places_of(tuple(classes))
     numbers = [key if key < len(classes) else places.get(key, NO_LABEL) for key in label_keys.tolist()]
     return label_keys.new_tensor(numbers)
+
+
+@lru_cache(maxsize=4)
+def _places_of(classes: tuple[str, ...]) -> dict[int, int]:
+    return {stable_key(name): place for place, name in enumerate(classes)}
 
 
 def _rows_of(groups: Sequence[Any]) -> Tensor:

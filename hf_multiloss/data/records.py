@@ -37,7 +37,7 @@ def captions_of(record: Record) -> Sequence[str]:
 
 
 def questions_of(record: Record) -> list[Question]:
-    """Without weights, each listed answer is one vote."""
+    """Without weights, each listed answer is one vote. Weights that sum to more than 1 are counts of votes."""
     if not _is_list_of(record.get("questions"), Mapping):
         raise _malformed(record, "questions", record.get("questions"))
     return [_question(record, entry) for entry in record["questions"]]
@@ -74,7 +74,7 @@ def _question(record: Record, entry: Mapping[str, Any]) -> Question:
         )
     merged: Any = Counter()
     for answer, weight in zip(answers, weights, strict=True):
-        merged[answer] += float(weight)
+        merged[answer] += float(weight) / max(1, sum(weights))
     return Question(text, dict(merged.most_common()))
 
 

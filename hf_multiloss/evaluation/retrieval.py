@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.records import Record, captions_of, label_of
 from hf_multiloss.data.tokens import tokenize
 from hf_multiloss.evaluation.evaluator import Evaluator, Revisit
 from hf_multiloss.evaluation.recall import RANKS, Ranking
 from hf_multiloss.inference.scoring import embed_images, match_log_odds
+from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.models.text import EncodedImages
 from hf_multiloss.objective.processes import from_all_processes
 from hf_multiloss.objective.step import Place
@@ -22,13 +24,13 @@ RECALLS = [f"{way}_r{rank}" for way in ("image_to_text", "text_to_image") for ra
 RERANKED = "reranked_"
 
 
-class Embedded(NamedTuple):
-    """Of a micro-batch or of the whole set, with a row for each pair."""
+class Seen(NamedTuple):
+    """Of a micro-batch or of the whole set. A model without the head for a column leaves it empty."""
 
-    image_keys: Tensor
-    text_keys: Tensor
+    image_keys: Tensor  # for each record
+    classes: Tensor
     images: Tensor
-    texts: Tensor
+    texts: Tensor  # for each caption
 
 
 class RetrievalEvaluator(Evaluator):
@@ -39,10 +41,10 @@ class RetrievalEvaluator(Evaluator):
 
     @property
     def revisits_images(self) -> bool:
-        return self.rerank_top_k > 0 and self.model.is_trained("itm_head")
+        return self.rerank_top_k > 0 and self._ranks and self.model.is_trained("itm_head")
 
     def metric_names(self) -> list[str]:
-        recalls = [*RECALLS, "mean_recall"]
+        recalls = [*RECALLS, "mean_recall"] * self._ranks
         reranked = [RERANKED + name for name in recalls if self.revisits_images]
         return [*["accuracy"] * self._classifies, *recalls, *reranked]
 
@@ -51,48 +53,53 @@ class RetrievalEvaluator(Evaluator):
             return "accuracy"
         return "mean_recall" if self._losses_on("text_proj") else None
 
-    def predict(
-        self, batch: Mapping[str, Tensor], images: EncodedImages, place: Place
-    ) -> tuple[Embedded, list[int]]:
-        if (known := place.step.embeddings.get("texts")) is not None:
-            texts = known[place.span]
-        else:
-            projected = self.model.project_texts(batch["input_ids"], batch["attention_mask"].bool())
-            texts = F.normalize(projected.float(), dim=-1)
-        rows = batch["image_of_text"].cpu()
-        keys = batch["image_keys"].cpu()[rows], batch["text_keys"].cpu()
-        # A copy, since pickling a slice would send the step's whole table.
-        embedded = Embedded(*keys, embed_images(self.model, images)[rows], texts.to("cpu", copy=True))
-        return embedded, self.model.class_logits(images).argmax(1).tolist() if self._classifies else []
+    def predict(self, batch: Mapping[str, Tensor], images: EncodedImages, place: Place) -> Seen:
+        classes = image_embeds = texts = torch.empty(0)
+        if self._classifies:
+            classes = self.model.class_logits(images).argmax(1).cpu()
+        if self._ranks:
+            image_embeds = embed_images(self.model, images)
+            if (known := place.step.embeddings.get("texts")) is not None:
+                texts = known[place.span].to("cpu", copy=True)  # a pickled slice would hold the whole table
+            else:
+                projected = self.model.project_texts(batch["input_ids"], batch["attention_mask"].bool())
+                texts = F.normalize(projected.float(), dim=-1).cpu()
+        return Seen(batch["image_keys"].cpu(), classes, image_embeds, texts)
 
-    def finish(
-        self, batches: Sequence[tuple[Embedded, list[int]]], revisit: Revisit
-    ) -> tuple[dict[str, float], list[str]]:
-        found = Embedded(*map(torch.cat, zip(*(embedded for embedded, _ in batches), strict=True)))
-        image_of_pair, first_of_image = _distinct(found.image_keys)
-        text_of_pair, first_of_text = _distinct(found.text_keys)
-        images, texts = found.images[first_of_image], found.texts[first_of_text]
+    def finish(self, batches: Sequence[Seen], revisit: Revisit) -> tuple[dict[str, float], list[str]]:
+        seen = Seen(*map(torch.cat, zip(*batches, strict=True)))
+        metrics, predictions = self._rank(seen, revisit) if self._ranks else ({}, [])
+        if self._classifies:
+            predictions = [self.model.classes[number] for number in seen.classes.tolist()]
+            hits = [
+                [name] == case["references"] for name, case in zip(predictions, self.cases(), strict=True)
+            ]
+            metrics = {"accuracy": fmean(hits), **metrics}
+        return metrics, predictions
+
+    def _rank(self, seen: Seen, revisit: Revisit) -> tuple[dict[str, float], list[str]]:
+        groups = [captions_of(record) for record in self.records]
+        captions = [caption for group in groups for caption in group]
+        # By spelling, not by token ids: texts that the tokenizer cannot tell apart must tie, not merge.
+        text_keys = torch.tensor([stable_key("".join(caption.casefold().split())) for caption in captions])
+        image_of_record, first_of_image = _distinct(seen.image_keys)
+        text_of_pair, first_of_text = _distinct(text_keys)
+        images, texts = seen.images[first_of_image], seen.texts[first_of_text]
+        image_of_pair = image_of_record.repeat_interleave(torch.tensor(list(map(len, groups))))
         right = torch.stack([image_of_pair, text_of_pair], 1)
         to_text = Ranking(images, texts, right, torch.ones(len(images)))
         to_image = Ranking(texts, images, right.flip(1), text_of_pair.bincount())
         metrics = _named(to_text.recall() + to_image.recall())
 
-        groups = [captions_of(record) for record in self.records]
-        captions = [caption for group in groups for caption in group]
         captions = [captions[pair] for pair in first_of_text.tolist()]
         if self.revisits_images:
             first, second = to_text.shortlist(self.rerank_top_k), to_image.shortlist(self.rerank_top_k)
             pairs, copies = torch.cat([first, second.flip(1)]).unique(dim=0, return_inverse=True)
-            log_odds = self._match(pairs, found.image_keys[first_of_image], captions, revisit)[copies]
+            log_odds = self._match(pairs, seen.image_keys[first_of_image], captions, revisit)[copies]
             recalls = to_text.recall(first, log_odds[: len(first)])
             metrics |= _named(recalls + to_image.recall(second, log_odds[len(first) :]), RERANKED)
-
-        if self._classifies:
-            classes = [self.model.classes[number] for _, numbers in batches for number in numbers]
-            hits = [[name] == case["references"] for name, case in zip(classes, self.cases(), strict=True)]
-            return {"accuracy": fmean(hits), **metrics}, classes
-        best, last_pairs = to_text.best_items(), torch.tensor(list(map(len, groups))).cumsum(0) - 1
-        return metrics, [captions[best[image]] for image in image_of_pair[last_pairs].tolist()]
+        best = to_text.best_items()
+        return metrics, [captions[best[image]] for image in image_of_record.tolist()]
 
     def _match(self, pairs: Tensor, image_keys: Tensor, captions: list[str], revisit: Revisit) -> Tensor:
         """ITM's log-odds for (image, text) pairs sorted by image. Each process scores its own images."""
@@ -117,6 +124,10 @@ class RetrievalEvaluator(Evaluator):
         yield {
             "references": [classes[label] if isinstance(label, int) and label < len(classes) else str(label)]
         }
+
+    @property
+    def _ranks(self) -> bool:
+        return self.model.is_trained(*PROJECTIONS)
 
     @cached_property
     def _classifies(self) -> bool:

@@ -34,6 +34,8 @@ class Answerer:
         if candidates is not None:
             if isinstance(candidates, str) or not len(candidates):
                 raise InputError('Give the candidates as a list of answers, such as ["yes", "no"].')
+            if options:
+                raise InputError(f"{next(iter(options))} has no effect on a choice among candidates.")
             spellings: dict[tuple[int, ...], str] = {}  # "Yes" and "yes" are one answer to the model
             for ids, text in zip(texts_to_ids(model, processor, candidates), candidates, strict=True):
                 spellings.setdefault(tuple(ids), text)

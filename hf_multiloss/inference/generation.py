@@ -36,6 +36,8 @@ def search_settings(model: MultiLossBlip, prompt_tokens: int = 0, **given: Any) 
     room = model.max_text_tokens - prompt_tokens - 1
     if room < 1:
         raise InputError(f"The prompt has {prompt_tokens} tokens, which leaves no room for a caption.")
+    if settings.get("num_return_sequences", 1) != 1:
+        raise InputError("There is one text for each input. For num_return_sequences, call `model.generate`.")
     if "max_length" in settings:
         raise InputError("Give max_new_tokens in place of max_length, which would count the prompt too.")
     # Stock checkpoints set max_length, which would draw a warning at every batch.

@@ -16,12 +16,12 @@ from hf_multiloss.inference.answering import Answerer
 from hf_multiloss.inference.generation import Prediction, write_captions
 from hf_multiloss.inference.inputs import Images, Texts, batches_of, each_image, each_text, pair_up
 from hf_multiloss.losses.similarity import saved_temperature
+from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.models.loading import load_any_model
 from hf_multiloss.models.opening import load_processor
 from hf_multiloss.models.text import EncodedImages
 
 BATCH_SIZE = 8
-PROJECTIONS = ("vision_proj", "text_proj")
 
 T = TypeVar("T")
 
@@ -153,8 +153,12 @@ class Predictor:
             logits = (model.class_logits(encoded) for encoded in self._encode(images, batch_size))
         else:
             names = list(dict.fromkeys(each_text(classes)))
-            if len(names) < 2:
-                raise InputError(f"The classes are {names}. Give two or more.")
+            distinct = set(map(tuple, scoring.texts_to_ids(model, self.processor, names)))
+            if len(distinct) < max(2, len(names)):
+                raise InputError(
+                    f"The classes are {names}. Give two or more that the tokenizer tells apart: it may "
+                    "ignore case, and turns what it does not know into [UNK]."
+                )
             texts = self.embed_texts(names) / saved_temperature(model.losses.state_dict())
             logits = (scoring.embed_images(model, one) @ texts.T for one in self._encode(images, batch_size))
         best = (row.float().softmax(0).max(0) for batch in logits for row in batch)

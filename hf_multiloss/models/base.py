@@ -18,7 +18,8 @@ from hf_multiloss.objective.loss import EMBEDDING_PARTS, Loss
 from hf_multiloss.objective.objective import MultiLossOutput, Objective
 from hf_multiloss.objective.step import Place
 
-HEADS = ("vision_proj", "text_proj", "itm_head", "classifier")
+PROJECTIONS = ("vision_proj", "text_proj")
+HEADS = (*PROJECTIONS, "itm_head", "classifier")
 
 
 class MultiLossModel(PreTrainedModel):

@@ -212,6 +212,12 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         if layout == ANSWERER and record["shared_text"]:
             self.text_encoder, record["shared_text"] = copy.deepcopy(self.text_encoder), False
         if layout != record["layout"]:
+            if ANSWERER in (layout, record["layout"]) and "text_decoder" not in self.losses.parts:
+                # It has learned to look at questions and not at images, or the other way round.
+                record["untrained"] = [
+                    *record["untrained"],
+                    *["text_decoder"] * (self.text_decoder is not None),
+                ]
             record["layout"] = layout
             self.generation_config.max_new_tokens = None  # it was fitted to the other task's texts
         return set(LAYOUTS[layout])

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, Self
 
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.image_utils import SizeDict
 
 from hf_multiloss.data.errors import InputError
@@ -13,15 +13,16 @@ from hf_multiloss.models.backbones import (
     DEFAULT_VISION,
     Backbone,
     backbone_processor,
+    describe,
     measure_widths,
     open_backbone,
     pooled_images,
     pooled_texts,
+    rebuild,
 )
-from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
 from hf_multiloss.models.config import read_record
 
-PROJECTIONS = ["vision_proj", "text_proj"]
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NO_FUSION = (
     "A dual encoder has no ITM or LM loss: its text tower never looks at the image, and it has no decoder. "
@@ -30,13 +31,14 @@ NO_FUSION = (
 
 
 class DualEncoderConfig(PreTrainedConfig):
-    """The two backbones' configs, their output widths, and a `multiloss` entry like BLIP's."""
+    """The two backbones' configs, classes and output widths, and a `multiloss` entry like BLIP's."""
 
     model_type = "multiloss_dual_encoder"
     sub_configs = {"vision_config": AutoConfig, "text_config": AutoConfig}  # noqa: RUF012
 
     vision_config: Any = None
     text_config: Any = None
+    backbones: Any = None
     vision_width: int = 0
     text_width: int = 0
     projection_dim: int = 256
@@ -77,18 +79,23 @@ class DualEncoder(MultiLossModel):
 
     def __init__(self, config: DualEncoderConfig, vision: Any = None, text: Any = None) -> None:
         super().__init__(config)
-        self.vision_model = vision or AutoModel.from_config(config.vision_config)
-        self.text_encoder = text or AutoModel.from_config(config.text_config)
+        self.vision_model = vision or rebuild(config.vision_config, config.backbones["vision"])
+        self.text_encoder = text or rebuild(config.text_config, config.backbones["text"])
         config.vision_config, config.text_config = self.vision_model.config, self.text_encoder.config
         self._set_up_parts()
         self.train()
 
     @classmethod
     def from_backbones(
-        cls, vision: Backbone = DEFAULT_VISION, text: Backbone = DEFAULT_TEXT, projection_dim: int = 256
+        cls,
+        vision: Backbone = DEFAULT_VISION,
+        text: Backbone = DEFAULT_TEXT,
+        projection_dim: int = 256,
+        keep_dropout: bool = False,
     ) -> Self:
-        """Each backbone is a folder, a Hub name or a model."""
-        (vision_model, use_pooler), (text_model, _) = open_backbone(vision), open_backbone(text)
+        """Each backbone is a folder or Hub name, or a model, which is used as it is, with any pooler."""
+        vision_model, use_pooler = open_backbone(vision, "vision", keep_dropout)
+        text_model, _ = open_backbone(text, "text", keep_dropout)
         vision_width, text_width = measure_widths(vision_model, text_model, use_pooler)
         for backbone in (vision_model, text_model):
             backbone.config.name_or_path = ""  # a local path must not travel with the model
@@ -98,12 +105,13 @@ class DualEncoder(MultiLossModel):
             # Copies, since a new config resets the attention kernel of those that it is given.
             vision_config=vision_model.config.to_dict(),
             text_config=text_model.config.to_dict(),
+            backbones={"vision": describe(vision_model), "text": describe(text_model)},
             vision_width=vision_width,
             text_width=text_width,
             projection_dim=projection_dim,
             use_vision_pooler=use_pooler,
         )
-        config.multiloss |= {"parts": PROJECTIONS, "untrained": PROJECTIONS}
+        config.multiloss |= {"parts": list(PROJECTIONS), "untrained": list(PROJECTIONS)}
         return cls(config, vision_model, text_model)
 
     @staticmethod
@@ -136,6 +144,7 @@ class DualEncoder(MultiLossModel):
         now = max(dict(images.crop_size if crops else images.size).values())
         if size < (least := getattr(self.config.vision_config, "patch_size", 1)):
             raise InputError(f"The image size is {size}. Give at least {least}.")
+        measure_widths(self.vision_model, self.text_encoder, self.config.use_vision_pooler, size)  # or refuse
         for name in ("size", "crop_size") if crops else ("size",):
             sides = dict(getattr(images, name))
             setattr(images, name, SizeDict(**{key: round(side * size / now) for key, side in sides.items()}))

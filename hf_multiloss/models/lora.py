@@ -11,12 +11,12 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.models.base import HEADS, MultiLossModel
 from hf_multiloss.models.vocabulary import vocabulary_parameters
 
-HEADS = ("vision_proj", "text_proj", "itm_head", "classifier", "losses")
+IN_FULL = (*HEADS, "losses")
 # The vocabulary head is the word embedding too, so merging an adapter into one would change the other.
-NEVER_ADAPTED = rf"({'|'.join(HEADS)})(\..*)?|text_decoder\.cls\..*|.*\.word_embeddings"
+NEVER_ADAPTED = rf"({'|'.join(IN_FULL)})(\..*)?|text_decoder\.cls\..*|.*\.word_embeddings"
 CHANGING_BUFFERS = r"\.losses\.|\.(running_mean|running_var|num_batches_tracked)$"
 # Not beside the merged weights, where `from_pretrained` would find it and apply it a second time.
 ADAPTER_FOLDER = "adapter"
@@ -38,7 +38,7 @@ def add_adapter(model: MultiLossModel, config: LoraConfig, frozen: Collection[st
     _check_targets(model, config, usable)
     config.target_modules = config.target_modules or _short_names(model, usable)
 
-    heads = [head for name in HEADS if (head := getattr(model, name, None)) is not None]
+    heads = [head for name in IN_FULL if (head := getattr(model, name, None)) is not None]
     in_full = [*model.new_parameters(), *(weight for head in heads for weight in head.parameters())]
     in_full += vocabulary_parameters(model) if model.new_tokens else []
     in_full = [weight for weight in in_full if weight.requires_grad]

@@ -34,4 +34,5 @@ def find_classes(sets: Sequence[Records], known: list[str]) -> list[str]:
     feature = (getattr(sets[0], "features", None) or {}).get("label")
     if names := getattr(feature, "names", None):  # a `datasets.ClassLabel`
         return list(names)
-    return known if max(numbers) < len(known) else [str(number) for number in range(max(numbers) + 1)]
+    numbered = [str(number) for number in range(max(numbers) + 1)]
+    return known if known[: len(numbered)] == numbered else numbered

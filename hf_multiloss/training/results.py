@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.training.run_folder import write_json_lines
 from hf_multiloss.training.staging import staged_files
 from hf_multiloss.training.trainer import MultiLossTrainer
@@ -35,7 +36,11 @@ def report_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: A
 
 def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool, predict_with: str, train_with: str) -> None:
     """The two arguments end a `predict` command, and start one that trains on the user's data."""
-    args = trainer.args
+    args, model = trainer.args, trainer.model
+    if model.task in ("retrieval", "dual_encoder") and not model.is_trained("classifier"):
+        predict_with = (
+            'IMAGES... --query "a text"' if model.is_trained(*PROJECTIONS) else 'IMAGES... --match "a text"'
+        )
     args.say(f"\nSaved. Use it with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} {predict_with}")
     if is_demo:
         args.say("That was the demo. Fine-tune a pretrained model on your own images with:")

@@ -1,5 +1,6 @@
 """What resuming needs besides `Trainer`'s own files, and whether a run may go on from a checkpoint."""
 
+import inspect
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -33,6 +34,12 @@ class RunFacts:
             "seed": args.seed,
             "data_seed": args.data_seed,
             "losses": {name: loss.weight for name, loss in model.losses.active.items()},
+            **{
+                f"the {option} of {name}": value
+                for name, loss in model.losses.active.items()
+                for option, value in vars(loss).items()
+                if option in inspect.signature(type(loss)).parameters and isinstance(value, str | int | float)
+            },
             "prompt": model.config.multiloss["prompt"],
             "task": model.task,
             "the classes' hash": stable_key(*model.classes),

@@ -27,10 +27,12 @@ def choose_task(
 ) -> str:
     """The one given, else the preset's, else the one that the records, the losses or the model suggest."""
     named = given or (losses if isinstance(losses, str) else None)
+    if named:
+        check_task(named)
     if model.task == "dual_encoder":
         return model.task
     if named:
-        return "retrieval" if check_task(named) == "dual_encoder" else named
+        return "retrieval" if named == "dual_encoder" else named
     if records is not None:
         first = next(without_images(records))
         if kind_of(first) == "questions" or (model.task == "vqa" and first.get("questions")):

@@ -22,7 +22,9 @@ def open_text_limits(name: str, prompt: str | None = None, extend_vocabulary: bo
     to_ids = partial(tokenize, SimpleNamespace(tokenizer=tokenizer))
     positions = config.get("text_config", config).get("max_position_embeddings", tokenizer.model_max_length)
     prompt = config.get("multiloss", {}).get("prompt") if prompt is None else prompt
-    is_word_piece = isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), WordPiece)
+    is_word_piece = isinstance(
+        getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), WordPiece
+    )
     return TextLimits(
         to_ids,
         positions,

@@ -51,6 +51,16 @@ def test_a_constant_model_scores_chance(saved, tmp_path, value):
             assert metrics[f"{prefix}_image_to_text_r{k}"] == pytest.approx(1 - comb(48, k) / comb(50, k))
 
 
+def test_captions_that_the_tokenizer_cannot_tell_apart_score_chance(saved, tmp_path):
+    data = [
+        {"image": one["image"], "image_id": n, "captions": [f"unknown{n}"]}
+        for n, one in enumerate(records(20))
+    ]
+    metrics = trainer_for(tmp_path, losses="retrieval", start=saved).evaluate(data)
+    assert metrics["eval_image_to_text_r5"] == pytest.approx(5 / 20)
+    assert metrics["eval_text_to_image_r10"] <= 11 / 20
+
+
 @pytest.mark.parametrize("roomy", [True, False], ids=["states kept", "in pieces"])
 @torch.no_grad()
 def test_recall_is_that_of_sorting_stock_blips_scores(saved, tmp_path, monkeypatch, roomy):

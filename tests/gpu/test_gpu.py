@@ -8,17 +8,21 @@ import torch
 
 from hf_multiloss.training.memory import GIB
 from tests.benchmarks.full_size import full_size_blip, processor, random_records
-from tests.tiny import records, trainer_for
+from tests.tiny import labelled, questions, records, tiny_dual, trainer_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CAP = 14.5 * GIB  # what a process can use of a 16 GB T4
 
 
-def test_200_fp16_steps_stay_near_an_fp32_run(tmp_path):
+@pytest.mark.parametrize("task", ["caption", "retrieval", "vqa", "dual_encoder"])
+def test_200_fp16_steps_stay_near_an_fp32_run(tmp_path, task):
+    data = {"vqa": questions, "dual_encoder": labelled}.get(task, records)(64)
     curves = {}
     for fp16 in (False, True):
         options = {"max_steps": 200, "logging_steps": 20, "learning_rate": 1e-3, "fp16": fp16, "bf16": False}
-        trainer = trainer_for(tmp_path / str(fp16), records(64), use_cpu=False, **options)
+        options |= {"itc_momentum": 0.9, "itc_queue_size": 16} if task == "retrieval" else {}
+        start = tiny_dual() if task == "dual_encoder" else None
+        trainer = trainer_for(tmp_path / str(fp16), data, data[:12], task, start, use_cpu=False, **options)
         trainer.train()
         assert (trainer.accelerator.scaler is not None) == fp16
         curves[fp16] = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

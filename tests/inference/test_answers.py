@@ -125,6 +125,19 @@ def test_a_captioner_made_from_it_starts_texts_with_cls_again(saved, tmp_path):
     assert AutoProcessor.from_pretrained(tmp_path)(text="a")["input_ids"] == tiny()[1](text="a")["input_ids"]
 
 
+def test_a_retriever_made_from_it_writes_no_captions(saved):
+    predictor = Predictor.from_pretrained(saved)
+    predictor.model.set_losses({"itc": three_losses()["itc"]}, "retrieval")
+    with pytest.raises(InputError, match="cannot write captions"):
+        predictor.caption(IMAGES[0])
+
+
+def test_weights_may_be_counts_of_votes(stock):
+    asked = {"question": "a", "answers": ["red", "blue"], "weights": [3, 7]}
+    batch = ImageTextCollator(stock[1])([{"image": IMAGES[0], "questions": [asked]}])
+    assert batch["answer_weights"].tolist() == pytest.approx([0.7, 0.3])
+
+
 def test_the_command_asks_each_question_of_each_image(saved, tmp_path, capsys):
     paths = [str(tmp_path / f"{index}.png") for index in range(3)]
     for path, record in zip(paths, DATA, strict=False):

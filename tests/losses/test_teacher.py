@@ -79,6 +79,8 @@ def test_checkpoints_hold_the_teacher_and_the_model_does_not(tmp_path):
     trainer.train()
     trainer.save_model()
 
+    with pytest.raises(InputError, match="the queue_size of itc = 5, not 0"):
+        trainer_for(tmp_path, records(8), None, "retrieval", **options | {"itc_queue_size": 0}).train(True)
     state = (tmp_path / "checkpoint-2/loss_state.safetensors").read_bytes()
     assert b"teacher.text_proj.weight" in state
     assert b"teacher.vision_model" not in state

@@ -3,9 +3,11 @@ import torch
 import torch.nn.functional as F
 import transformers as tf
 from datasets import ClassLabel, Dataset
+from peft import PeftModel
 
 from hf_multiloss import (
     ClassificationLoss,
+    ContrastiveLoss,
     DualEncoder,
     ImageTextCollator,
     InputError,
@@ -161,6 +163,78 @@ def test_blip_takes_the_classification_loss_too(tmp_path):
     trainer.save_model()
     found = Predictor.from_pretrained(tmp_path).classify([one["image"] for one in labelled(3)])
     assert [one.text for one in found] == ["cat", "dog", "owl"]
+
+
+CLIP = {
+    "vision_config": {"image_size": 32, "patch_size": 8, **SMALL},
+    "text_config": {"vocab_size": 40, **SMALL},
+}
+T5 = tf.T5Config(vocab_size=40, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+ODD_BACKBONES = {
+    "both halves of CLIP": lambda: [tf.CLIPModel(tf.CLIPConfig(**CLIP))] * 2,
+    "MAE and T5": lambda: [
+        tf.ViTMAEModel(tf.ViTMAEConfig(image_size=32, patch_size=8, **SMALL)),
+        tf.T5Model(T5),
+    ],
+    "objects with no pooler": lambda: [VISION["vit with no pooler"][0]().vit, TEXT["bert"]().bert],
+}
+
+
+@pytest.mark.parametrize("kind", ODD_BACKBONES)
+def test_odd_backbones_open_again_with_the_same_embeddings(tmp_path, kind):
+    backbones = ODD_BACKBONES[kind]()
+    if "objects" not in kind:
+        for number, backbone in enumerate(backbones):
+            backbone.save_pretrained(tmp_path / str(number))
+        backbones = [tmp_path / "0", tmp_path / "1"]
+    start = (
+        DualEncoder.from_backbones(*backbones),
+        tf.VisionTextDualEncoderProcessor(SQUARE, tiny()[1].tokenizer),
+    )
+    trainer = trainer_for(tmp_path / "out", labelled(4), None, "dual_encoder", start, max_steps=2)
+    trainer.train()
+    trainer.save_model()
+
+    images = [one["image"] for one in labelled(3)]
+    found, expected = (
+        one.match(images, "a red bar")
+        for one in (Predictor.from_pretrained(tmp_path / "out"), Predictor(*start))
+    )
+    assert [one.score for one in found] == pytest.approx([one.score for one in expected], abs=1e-5)
+
+
+def test_an_adapter_opens_on_backbones_that_were_given_the_same_heads(tmp_path):
+    trainer = trainer_for(
+        tmp_path, labelled(6), None, "dual_encoder", tiny_dual(), use_peft=True, max_steps=3
+    )
+    trainer.train()
+    trainer.save_model()
+    base, processor = tiny_dual()
+    base.set_classes(["cat", "dog", "owl"])
+    base.set_losses({"contrastive": ContrastiveLoss(), "classification": ClassificationLoss()})
+
+    adapted, images = (
+        PeftModel.from_pretrained(base, tmp_path / "adapter"),
+        [one["image"] for one in labelled(3)],
+    )
+
+    expected = Predictor.from_pretrained(tmp_path).embed_images(images)
+    torch.testing.assert_close(Predictor(adapted, processor).embed_images(images), expected)
+
+
+def test_numbered_labels_do_not_take_the_names_of_an_earlier_run(tmp_path):
+    start = tiny_dual()
+    trainer_for(tmp_path, labelled(3), None, "dual_encoder", start)
+    numbered = [one | {"label": number} for number, one in enumerate(records(2))]
+    assert trainer_for(tmp_path, numbered, None, "dual_encoder", start).model.classes == ["0", "1"]
+
+
+def test_only_trained_heads_are_scored(tmp_path):
+    trainer = trainer_for(
+        tmp_path, labelled(3), None, "dual_encoder", tiny_dual(), loss_weights="classification=1"
+    )
+    metrics = trainer.evaluate(labelled(3))
+    assert ("eval_accuracy" in metrics, "eval_mean_recall" in metrics) == (True, False)
 
 
 def test_mistakes_are_named(tmp_path):
