@@ -4,13 +4,15 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 
-from hf_multiloss.data.errors import exit_on_input_error
+from hf_multiloss.data.errors import InputError, exit_on_input_error
+from hf_multiloss.data.options import DataOptions, options_in
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        prog="hf-multiloss", description="Use a model trained with hf_multiloss."
+        prog="hf-multiloss", description="Check data, or use a model trained with hf_multiloss."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -39,9 +41,46 @@ def main(arguments: Sequence[str] | None = None) -> None:
     saved.add_argument("--max_new_tokens", type=int)
     saved.add_argument("--repetition_penalty", type=float)
 
+    about = "list all that is wrong with a dataset"
+    check = commands.add_parser("check", help=about, description=f"{about.capitalize()}.")
+    check.set_defaults(run=_check)
+    check.add_argument("data", metavar="DATA", help="an annotation file, a folder or a Hub name")
+    check.add_argument(
+        "--model_name_or_path", "--model", help="count tokens with its tokenizer; no weights are loaded"
+    )
+    check.add_argument("--prompt", help="text before every caption; by default the model's")
+    for option in fields(DataOptions):
+        check.add_argument(f"--{option.name}", help=option.metadata["help"])
+
     options = parser.parse_args(arguments)
     with exit_on_input_error():
         options.run(options)
+
+
+def _check(options: argparse.Namespace) -> None:
+    from hf_multiloss.data.checking import WITHOUT_A_MODEL, check, collecting_notices, probe_images
+    from hf_multiloss.data.loading import read_source
+    from hf_multiloss.data.rows import FIX_OR_SKIP, counted, listing
+
+    with collecting_notices() as notices:
+        reading = read_source(options.data, options_in(options))
+    if options.model_name_or_path:
+        from hf_multiloss.training.text_limits import open_text_limits
+
+        limits = open_text_limits(options.model_name_or_path, options.prompt)
+    else:
+        limits = WITHOUT_A_MODEL
+        notices.append("Words were counted, not tokens. --model gives exact lengths and the unknown tokens.")
+    findings = check(reading.data, probe_images(reading.data), limits)
+    problems = reading.problems + findings.problems
+    sections = {"Usable": findings.summary, "Notices": findings.notices + notices, "Problems": problems}
+    print(
+        "\n".join(f"{title}:\n{listing(lines, None)}" for title, lines in sections.items() if lines),
+        flush=True,
+    )
+    if problems:
+        raise InputError(f"{options.data} has {counted(len(problems), 'problem')}. {FIX_OR_SKIP}")
+    print("No problems found.")
 
 
 def _predict(options: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ accelerate launch recipes/dual_encoder.py --dataset_name my-photos/  # your own 
 
 from hf_multiloss import MultiLossTrainer
 from hf_multiloss.data.errors import exit_on_input_error
+from hf_multiloss.models.dual_encoder import DEFAULT_TEXT
 from hf_multiloss.training.command_line import parse_flags
 from hf_multiloss.training.inputs import load_dual_encoder, load_splits
 from hf_multiloss.training.presets import choose_losses
@@ -26,7 +27,7 @@ DEMO_DEFAULTS = {
 def main(arguments: list[str] | None = None) -> None:
     recipe, args = parse_flags(DEMO_DEFAULTS, arguments)
     losses = choose_losses("dual_encoder", args)
-    data = load_splits(recipe, args)
+    data = load_splits(recipe, args, DEFAULT_TEXT)
     model, processor = load_dual_encoder(recipe, args)
     trainer = MultiLossTrainer(
         model=model,

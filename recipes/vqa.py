@@ -27,7 +27,7 @@ DEMO_DEFAULTS = {
 def main(arguments: list[str] | None = None) -> None:
     recipe, args = parse_flags(DEMO_DEFAULTS, arguments)
     losses = choose_losses("vqa", args)
-    data = load_splits(recipe, args, questions=True)
+    data = load_splits(recipe, args, DEFAULT_MODEL, questions=True)
     model, processor = load_blip(recipe, args, DEFAULT_MODEL)
     trainer = MultiLossTrainer(
         model=model,

@@ -1,11 +1,16 @@
 """Reads the value of a table's cell: a text, or a list that may be printed as text."""
 
 import ast
+import json
 import re
+import reprlib
 import unicodedata
 from collections.abc import Sequence
 
-from hf_multiloss.data.parsing import JSON
+MAX_TEXT_LENGTH = 20_000
+
+# Numbers stay as written, so that a caption 3.50 keeps its zero and the id 7 equals the id "7".
+JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _NUMBER = r"-?\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?(?=[\s,\]])"
@@ -14,16 +19,23 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def as_text(value: object) -> str:
-    return "" if value is None else str(value).strip()
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or value != value:  # pandas writes an empty cell as NaN.
+        return ""
+    return reprlib.repr(value) if isinstance(value, list | dict | bytes) else str(value)
 
 
 def fault_of(value: object, role: str) -> str | None:
     """Why the value cannot serve as a caption, a question or the like, if it cannot."""
-    if value is None or (isinstance(value, str) and not value.strip()):
+    text = as_text(value)
+    if not text:
         return f"empty {role}"
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        fault = f"that is not text ({value!r:.60})"
-    elif _LONE_SURROGATE.search(str(value)):
+        fault = f"that is not text ({text:.60})"
+    elif len(text) > MAX_TEXT_LENGTH:
+        fault = f"of {len(text):,} characters (the limit is {MAX_TEXT_LENGTH:,})"
+    elif _LONE_SURROGATE.search(text):
         fault = "cut in the middle of a character"
     else:
         return None
@@ -44,6 +56,10 @@ def captions_in(cell: object) -> Sequence[object]:
 def answers_in(cell: object) -> list[object]:
     """Each answer may be wrapped as `{"answer": ...}`, and so may the whole list."""
     return [_unwrap(item) for item in _items_in(_unwrap(cell), f"{_QUOTED}|{_NUMBER}|{_OBJECT}")]
+
+
+def objects_in(cell: object) -> Sequence[object]:
+    return _items_in(cell, _OBJECT)
 
 
 def weights_in(cell: object) -> Sequence[object]:

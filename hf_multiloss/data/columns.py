@@ -4,90 +4,123 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hf_multiloss.data.cells import answers_in, as_category, as_text, captions_in, weights_in
+from hf_multiloss.data.cells import answers_in, as_category, as_text, captions_in, objects_in, weights_in
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.questions import Question
-from hf_multiloss.data.rows import NoAnswersError, NotAnnotationsError, Row
+from hf_multiloss.data.rows import FAULT, NoAnswersError, NoColumnError, Row
 
 # Names without case, spaces or punctuation. A later pattern counts only where no earlier one matches.
 NAMES = {
-    "image": ("(image)?filename", "(image|img|photo)(name|path|file)?|filepath", "file|path"),
+    "image": (
+        "(image)?filename",
+        "(image|img|photo)(name|path|file)?|filepath",
+        "file|path|jpe?g|png|webp",
+    ),
     "caption": (
         r"(image)?(caption|text|sentence)s?\d*",
-        r"(description|comment|prompt|alttext)s?\d*",
+        r"(description|comment|prompt|alttext|txt)s?\d*",
         "title",
     ),
     "question": ("questions?",),
-    "answer": ("answers", "answer"),
+    "answer": ("answers", r"answer\d*"),
     "weights": ("(answer)?weights",),
     "answer_type": ("answertype",),
-    "label": ("labels?", "class(name|label)?", "category"),
+    "label": ("labels?", "class(name|label)?|cls", "category"),
     "split": ("split",),
 }
+_MAY_BE_SEVERAL = ("caption", "answer")
 
 
 class Columns(NamedTuple):
     image: str
     captions: list[str]
+    answers: list[str]  # With a question column but none of these, its cells hold whole questions.
     others: dict[str, str]  # By their role in `NAMES`.
 
     @property
     def names(self) -> list[str]:
-        return [self.image, *self.captions, *self.others.values()]
+        return list(dict.fromkeys([self.image, *self.captions, *self.answers, *self.others.values()]))
 
     def read(self, place: str, cells: Mapping[str, Any]) -> Row:
         others = {role: cells.get(column) for role, column in self.others.items()}
+        image = cells.get(self.image)
         return Row(
             place,
-            as_text(cells.get(self.image)),
-            self._captions(cells) if self.captions else None,
+            as_text(image.get("path") if isinstance(image, dict) else image),
+            [text for cell in _filled(cells, self.captions) for text in captions_in(cell)]
+            if self.captions
+            else None,
             as_text(others["split"]) if "split" in others else None,
-            _question(others) if "question" in others else None,
+            self._questions(cells, others) if "question" in others else None,
             as_category(others["label"]) if "label" in others else None,
+            cells.get(FAULT),
         )
 
-    def _captions(self, cells: Mapping[str, Any]) -> list[object]:
-        values = [cells.get(column) for column in self.captions]
-        if len(values) > 1:  # Of numbered columns, an image with fewer captions leaves some empty.
-            values = [value for value in values if as_text(value)]
-        return [caption for value in values for caption in captions_in(value)]
+    def _questions(self, cells: Mapping[str, Any], others: Mapping[str, Any]) -> list[Question]:
+        if not self.answers:
+            return list(map(_whole_question, objects_in(others["question"])))
+        answers = [answer for cell in _filled(cells, self.answers) for answer in answers_in(cell)]
+        weights = weights_in(others.get("weights"))
+        return [Question(others["question"], answers, weights, others.get("answer_type"))]
 
 
-def find_columns(source: object, names: Sequence[str], images: Sequence[str] = ()) -> Columns:
+def find_columns(
+    source: object, names: Sequence[str], options: DataOptions, images: Sequence[str] = ()
+) -> Columns:
     """Picks the columns by their names. `images` are columns already known to hold images."""
-    found = {role: columns_like(patterns, names) for role, patterns in NAMES.items()}
-    image = only_column(source, "image", images or found["image"], names)
-    captions, others, optional = found["caption"], {}, ["split"]
+    named = {role: _named(source, role, names, options) for role in NAMES}
+    free = [name for name in names if not any(name in columns for columns in named.values())]
+    found = {role: named[role] or columns_like(patterns, free) for role, patterns in NAMES.items()}
+    among_images = [name for name in found["image"] if name in images] or images
+    image = only_column(source, "image", named["image"] or among_images or found["image"], names)
+
+    def several(role: str, columns: list[str]) -> list[str]:
+        return (
+            columns if named[role] or _are_numbered(columns) else [only_column(source, role, columns, names)]
+        )
+
+    captions, answers, others, optional = found["caption"], [], {}, ["split"]
     asked = [found["question"], found["answer"]]
-    if all(asked) or (any(asked) and not captions):
-        others = {role: only_column(source, role, found[role], names) for role in ("question", "answer")}
+    are_whole = not found["answer"] and list(map(plain_name, found["question"])) == ["questions"]
+    if all(asked) or are_whole or named["question"] or named["answer"] or (any(asked) and not captions):
+        others = {"question": only_column(source, "question", found["question"], names)}
+        answers = [] if are_whole else several("answer", found["answer"])
         optional += ["weights", "answer_type"]
         # Beside questions, a comment or a title is a note, and may well be empty.
-        captions = columns_like(NAMES["caption"][:1], names)
+        captions = named["caption"] or columns_like(NAMES["caption"][:1], free)
     if captions or not others:
+        captions = several("caption", captions)
+    if captions or are_whole or named["label"]:
         optional.append("label")
-        if not _are_numbered(captions):
-            only_column(source, "caption", captions, names)
-    return Columns(image, captions, others | {role: found[role][0] for role in optional if found[role]})
+    return Columns(
+        image, captions, answers, others | {role: found[role][0] for role in optional if found[role]}
+    )
 
 
-def only_column(source: object, role: str, found: Sequence[str], names: Sequence[str]) -> str:
-    """The one column `found` for a role that the table must have."""
+def only_column(
+    source: object, role: str, found: Sequence[str], names: Sequence[str], flag: bool = True
+) -> str:
+    """The one column `found` for a role that the table must have. `flag`: an option can name it."""
+    with_flag = f", or name it with --{role}_column" * flag
     if not found:
         usual = "file_name" if role == "image" else role
-        raise (NoAnswersError if role == "answer" else NotAnnotationsError)(
-            f'{source}: no {role} column among {_quoted(names)}. Name the {role} column "{usual}".'
+        raise (NoAnswersError if role == "answer" else NoColumnError)(
+            f'{source}: no {role} column among {_quoted(names)}. Call the {role} column "{usual}"{with_flag}.'
         )
     if len(found) > 1:
         raise InputError(
-            f"{source}: the {role} column could be any of {_quoted(found)}. Rename or remove all but one."
+            f"{source}: the {role} column could be any of {_quoted(found)}. Keep only one{with_flag}."
         )
     return found[0]
 
 
-def header_score(names: Sequence[str]) -> int:
+def header_score(names: Sequence[str], options: DataOptions) -> int:
     """How much a line looks like a header: the number of roles that it names."""
-    return sum(bool(columns_like(patterns, names)) for patterns in NAMES.values())
+    return sum(
+        bool(_spelled_like(options.column_for(role), role, names) or columns_like(patterns, names))
+        for role, patterns in NAMES.items()
+    )
 
 
 def columns_like(patterns: Iterable[str], names: Sequence[str]) -> list[str]:
@@ -102,9 +135,39 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def _question(cells: Mapping[str, Any]) -> Question:
-    answers, weights = answers_in(cells["answer"]), weights_in(cells.get("weights"))
-    return Question(cells["question"], answers, weights, cells.get("answer_type"))
+def _named(source: object, role: str, names: Sequence[str], options: DataOptions) -> list[str]:
+    wanted = options.column_for(role)
+    found = _spelled_like(wanted, role, names)
+    if wanted is not None and not found:
+        raise NoColumnError(f'{source}: --{role}_column "{wanted}" is not among {_quoted(names)}.')
+    return found
+
+
+def _spelled_like(wanted: str | None, role: str, names: Sequence[str]) -> list[str]:
+    """The columns that an option names, or none if any of them is missing."""
+    if wanted is None:
+        return []
+    parts = wanted.split(",") if role in _MAY_BE_SEVERAL and wanted not in names else [wanted]
+    found = [
+        part
+        if part in names
+        else next((name for name in names if plain_name(name) == plain_name(part)), None)
+        for part in parts
+    ]
+    return [] if None in found else [name for name in found if name is not None]
+
+
+def _filled(cells: Mapping[str, Any], columns: list[str]) -> list[object]:
+    """Of numbered columns, an image with fewer texts leaves some empty."""
+    values = [cells.get(column) for column in columns]
+    return [value for value in values if as_text(value)] if len(values) > 1 else values
+
+
+def _whole_question(entry: object) -> Question:
+    """From the form that a record holds it in."""
+    cells = entry if isinstance(entry, dict) else {"question": entry}
+    answers, weights = answers_in(cells.get("answers", cells.get("answer"))), weights_in(cells.get("weights"))
+    return Question(cells.get("question"), answers, weights, cells.get("answer_type"), cells.get("votes"))
 
 
 def _are_numbered(names: Sequence[str]) -> bool:

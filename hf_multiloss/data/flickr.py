@@ -1,39 +1,43 @@
-"""The Flickr8k layout: lines of `name.jpg#0 caption`, and a list of images for each split."""
+"""The published files of Flickr8k, with a list of images for each split, and of Flickr30k."""
 
 import re
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.parsing import read_lines
-from hf_multiloss.data.rows import NotAnnotationsError, Row, listing
+from hf_multiloss.data.rows import Row, listing
 
 STRAY_IMAGE = "2258277193_586949ec62.jpg.1"
-BYTES_SNIFFED = 4096
+RESULTS_HEADER = "image_name| comment_number| comment"
+MALFORMED_RESULT = "2199200615.jpg| 4   "  # The start of a published row that lacks its second "|".
 
 _LINE = re.compile(r"([^\t#]+\.[a-z]{3,4}(?:\.\d+)?)(?:#[a-z]+)?#\d+(?:\s+(.*))?", re.IGNORECASE)
+_RESULT = re.compile(r"([^|]*)\|[^|]*\|(.*)")
 _SPLIT_LIST = re.compile(r"flickr_?8k\.(train|dev|test)images\.txt", re.IGNORECASE)
 
 
-def is_token_file(file: Path) -> bool:
-    """Whether most of the first lines are in this layout. Never raises: most text files are not data."""
-    try:
-        with file.open("rb") as stream:
-            start = stream.read(BYTES_SNIFFED)
-    except OSError:
-        return False
-    # The keys are ASCII, so they show in any encoding once the zero bytes of UTF-16 are gone.
-    lines = [line.decode("latin-1").strip() for line in start.replace(b"\0", b"").splitlines()]
-    matches = [bool(_LINE.fullmatch(line)) for line in lines if line]
+def are_tokens(lines: list[str]) -> bool:
+    """Whether most of the lines are like `name.jpg#0 caption`."""
+    matches = [bool(_LINE.fullmatch(line)) for line in lines]
     return any(matches) and sum(matches) >= len(matches) / 2
 
 
+def result_rows(file: Path) -> Iterator[Row]:
+    """Flickr30k's results.csv is no CSV: a quote in it is part of the caption."""
+    for number, line in islice(read_lines(file), 1, None):
+        place = f"{file}, row {number}"
+        if line.startswith(MALFORMED_RESULT):
+            warnings.warn(f'{place}: mended the published file\'s row that lacks a "|".', stacklevel=2)
+            line = line.replace(MALFORMED_RESULT, f"{MALFORMED_RESULT}|")
+        if match := _RESULT.fullmatch(line):
+            yield Row(place, match[1].strip(), [match[2]])
+        else:
+            yield Row(place, "", [], fault='not like "name.jpg| 0| caption"')
+
+
 def token_rows(file: Path) -> Iterator[Row]:
-    if not is_token_file(file):
-        raise NotAnnotationsError(
-            f'{file}: its lines are not like "name.jpg#0 caption". If it is a table, name it .csv or .tsv.'
-        )
     rows = list(_lines_as_rows(file))
     if strays := sum(row.image == STRAY_IMAGE for row in rows):
         warnings.warn(
@@ -44,7 +48,7 @@ def token_rows(file: Path) -> Iterator[Row]:
     splits_of = _read_split_lists(file.parent)
     if not splits_of:
         return iter(rows)
-    captioned = {row.image for row in rows}
+    captioned = {row.image for row in rows if row.image}
     for images, notice in (
         (captioned - splits_of.keys(), "are in no split list, and go to train"),
         (splits_of.keys() - captioned, "of the split lists have no caption, and are not used"),
@@ -59,9 +63,10 @@ def token_rows(file: Path) -> Iterator[Row]:
 def _lines_as_rows(file: Path) -> Iterator[Row]:
     for number, line in read_lines(file):
         place = f"{file}, row {number}"
-        if not (match := _LINE.fullmatch(line.strip())):
-            raise InputError(f'{place}: not like "name.jpg#0 caption". Fix or remove this line.')
-        yield Row(place, match[1], [match[2]])
+        if match := _LINE.fullmatch(line.strip()):
+            yield Row(place, match[1], [match[2]])
+        else:
+            yield Row(place, "", [], fault='not like "name.jpg#0 caption"')
 
 
 def _read_split_lists(folder: Path) -> dict[str, list[str]]:

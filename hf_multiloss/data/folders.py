@@ -13,8 +13,15 @@ def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
         yield folder, sorted(filter(_is_visible, files))
 
 
+def files_under(top: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return sorted(
+        folder / name for folder, names in walk(top) for name in names if name.lower().endswith(suffixes)
+    )
+
+
 def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    # Excel keeps "~$name.xlsx" beside a workbook that is open.
+    return not name.startswith((".", "~$")) and name != "__MACOSX"
 
 
 def _is_loop(folder: Path) -> bool:

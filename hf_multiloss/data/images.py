@@ -1,5 +1,6 @@
 """Finds image files and turns them into the RGB pixels that a viewer shows."""
 
+import hashlib
 import io
 import os
 import struct
@@ -11,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.folders import walk
+from hf_multiloss.data.folders import files_under
 
 ImageSource = str | os.PathLike[str] | Image.Image | dict[str, Any]
 
@@ -29,12 +30,12 @@ _TURN_FOR_ORIENTATION = {
 }
 
 
-def open_image(source: ImageSource) -> Image.Image:
+def open_image(source: ImageSource, draft: bool = False) -> Image.Image:
     """Returns the image upright, in 8-bit RGB, over white where it is transparent.
 
     `source` is a path, a PIL image or the `{"bytes", "path"}` of an undecoded `datasets.Image`.
     An animation gives its first frame. A PIL image is never changed; one that needs nothing done
-    is returned itself.
+    is returned itself. With `draft`, a JPEG is decoded at an eighth of its size, which finds the same faults.
     """
     if not isinstance(source, str | os.PathLike | Image.Image | dict):
         raise InputError(f"{source!r:.60} is not an image. Give a path or a PIL image.")
@@ -42,9 +43,25 @@ def open_image(source: ImageSource) -> Image.Image:
         if isinstance(source, Image.Image):
             return _as_shown(source)
         with Image.open(_file_of(source)) as image:
+            _refuse_huge(image)
+            if draft:
+                image.draft(None, (1, 1))
             return _as_shown(image)
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"{_name_of(source)}: {_explain(error)}") from error
+
+
+def content_id(source: ImageSource | None) -> str:
+    """A hash of the file's bytes, since stored images have no name to rely on. Empty if there are none."""
+    try:
+        if isinstance(source, Image.Image):
+            content = f"{source.mode}{source.size}".encode() + source.tobytes()
+        else:
+            file = _file_of(source or {})
+            content = file.read_bytes() if isinstance(file, Path) else file.getvalue()
+    except (OSError, TypeError, ValueError):
+        return ""
+    return hashlib.sha256(content).hexdigest()[:32] if content else ""
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -58,18 +75,13 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 
 def _images_under(top: Path) -> list[Path]:
-    images = [
-        folder / name
-        for folder, names in walk(top)
-        for name in names
-        if name.lower().endswith(IMAGE_SUFFIXES)
-    ]
+    images = files_under(top, IMAGE_SUFFIXES)
     if not images:
         raise InputError(
             f"{top}: no images in this folder or under it (looked for {', '.join(IMAGE_SUFFIXES)}). "
             "Give another folder, or the files themselves."
         )
-    return sorted(images)
+    return images
 
 
 def _file_of(source: str | os.PathLike[str] | dict[str, Any]) -> Path | io.BytesIO:
@@ -98,9 +110,13 @@ def _explain(error: Exception) -> str:
     return f"the image cannot be read ({error}). Replace the file, or remove it."
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _refuse_huge(image: Image.Image) -> None:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    _refuse_huge(image)
     image.load()  # Before the orientation is read: loading a TIFF already applies it.
     # Not `ImageOps.exif_transpose`: it copies upright images, and fails on EXIF that it cannot write back.
     turn = _TURN_FOR_ORIENTATION.get(_orientation_of(image))

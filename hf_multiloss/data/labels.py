@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from datasets import Dataset, Image
+from datasets import Dataset
 
 from hf_multiloss.data.cells import as_category, as_text
 from hf_multiloss.data.columns import NAMES, columns_like, only_column
+from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.locating import portable_names
-from hf_multiloss.data.rows import Row, refuse
+from hf_multiloss.data.options import DataOptions
+from hf_multiloss.data.rows import FAULT, Row, refuse
 from hf_multiloss.data.splits import has_image_paths
+from hf_multiloss.data.storage import each_row, with_columns
 from hf_multiloss.data.tables import read_table
 
 
@@ -45,18 +48,18 @@ def add_labels(data: Mapping[str, Dataset], file: str | os.PathLike[str]) -> dic
             problems.append(f'no label for "{image.id}"')
     refuse(path, problems, "Give each image one label, and its folder too where names repeat.")
     return {
-        split: records.select_columns([name for name in records.column_names if name != "label"]).add_column(
-            "label", [label_of[image] for image in images_of[split]]
-        )
+        split: with_columns(records, [{"label": label_of[image]} for image in images_of[split]])
         for split, records in data.items()
     }
 
 
 def _read_labels(file: Path) -> Iterator[Row]:
-    names, rows = read_table(file)
-    image = only_column(file, "image", columns_like((*NAMES["image"], "imageid"), names), names)
-    label = only_column(file, "label", columns_like(NAMES["label"], names), names)
+    names, rows = read_table(file, DataOptions())
+    image = only_column(file, "image", columns_like((*NAMES["image"], "imageid"), names), names, flag=False)
+    label = only_column(file, "label", columns_like(NAMES["label"], names), names, flag=False)
     for place, cells in rows:
+        if FAULT in cells:
+            raise InputError(f"{place}: {cells[FAULT]}.")
         row = Row(place, as_text(cells.get(image)), label=as_category(cells.get(label)))
         if row.image and row.label:
             yield row
@@ -67,8 +70,7 @@ def _images(records: Dataset) -> list[_Image]:
     if has_image_paths(records):
         paths = records["image"][:]
     else:
-        paths = records.select_columns("image").cast_column("image", Image(decode=False)).flatten()
-        paths = paths["image.path"][:]
+        paths = [row["image"]["path"] for row in each_row(records.select_columns("image"))]
     ids = records["image_id"][:] if "image_id" in records.column_names else paths
     return [_Image(as_text(key), as_text(path)) for key, path in zip(ids, paths, strict=True)]
 

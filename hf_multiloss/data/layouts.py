@@ -1,37 +1,75 @@
 """The annotation layouts. Each maps a file to rows; a new one is a function and an entry in a table below."""
 
+import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hf_multiloss.data.cells import as_text
-from hf_multiloss.data.columns import find_columns
+from hf_multiloss.data.columns import find_columns, header_score
+from hf_multiloss.data.delimited import find_header
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.flickr import token_rows
+from hf_multiloss.data.flickr import RESULTS_HEADER, are_tokens, result_rows, token_rows
 from hf_multiloss.data.official_vqa import vqa_rows
-from hf_multiloss.data.parsing import json_entries, read_json
+from hf_multiloss.data.options import DataOptions
+from hf_multiloss.data.parsing import first_lines, json_entries, read_json
 from hf_multiloss.data.rows import NotAnnotationsError, Row
-from hf_multiloss.data.tables import TABLE_READERS, Table, json_table, read_table
+from hf_multiloss.data.tables import TABLE_READERS, Table, json_lines_table, json_table, read_table
 
 
-def read_rows(file: Path) -> list[Row]:
+def read_rows(file: Path, options: DataOptions) -> list[Row]:
     reader = READERS.get(file.suffix.lower())
     if reader is None:
         raise NotAnnotationsError(
             f"{file}: not an annotation file. Give a {', '.join(READERS)} file or its folder."
         )
-    return list(reader(file))
+    return list(reader(file, options))
 
 
-def _table_rows(file: Path, table: Table) -> Iterator[Row]:
-    columns = find_columns(file, table.names)
-    return (columns.read(place, cells) for place, cells in table.rows)
+def is_annotation_text(file: Path, options: DataOptions) -> bool:
+    """Most text files are notes, licences and lists, which may be empty or in any encoding."""
+    try:
+        lines = first_lines(file)
+    except InputError:
+        return False
+    if are_tokens(lines):
+        return True
+    score = partial(header_score, options=options)
+    return bool(lines) and file.stem.lower() != "readme" and score(find_header(iter(lines), score)[0]) >= 2
 
 
-def _json_rows(file: Path) -> Iterator[Row]:
-    document = read_json(file)
+def _table_rows(file: Path, options: DataOptions, table: Table | None = None) -> Iterator[Row]:
+    names, rows = table or read_table(file, options)
+    columns = find_columns(file, names, options)
+    return (columns.read(place, cells) for place, cells in rows)
+
+
+def _text_rows(file: Path, options: DataOptions) -> Iterator[Row]:
+    lines = first_lines(file)
+    if lines[:1] == [RESULTS_HEADER]:
+        return result_rows(file)
+    if are_tokens(lines):
+        return token_rows(file)
+    if file.suffix.lower() == ".txt" and lines and not is_annotation_text(file, options):
+        raise NotAnnotationsError(
+            f'{file}: its lines are not like "name.jpg#0 caption", and no header like "image,caption". '
+            "Add one, or name its columns with --image_column and --caption_column."
+        )
+    return _table_rows(file, options)
+
+
+def _json_rows(file: Path, options: DataOptions) -> Iterator[Row]:
+    try:
+        document = read_json(file)
+    except InputError as error:
+        cause = error.__cause__
+        # `Dataset.to_json` writes one object on each line, whatever the file is called.
+        if isinstance(cause, json.JSONDecodeError) and (cause.msg, cause.lineno) == ("Extra data", 2):
+            return _table_rows(file, options, json_lines_table(file))
+        raise
     if not isinstance(document, dict):
-        return _table_rows(file, json_table(file, document))
+        return _table_rows(file, options, json_table(file, document))
     for (key, field), layout in JSON_LAYOUTS.items():
         entries = document.get(key)
         if isinstance(entries, list) and any(isinstance(entry, dict) and field in entry for entry in entries):
@@ -74,10 +112,10 @@ def _coco_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
     yield from (row for key, row in images.items() if key not in captioned)
 
 
-READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    **dict.fromkeys(TABLE_READERS, lambda file: _table_rows(file, read_table(file))),
+READERS: dict[str, Callable[[Path, DataOptions], Iterator[Row]]] = {
+    **dict.fromkeys(TABLE_READERS, _table_rows),
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".token"), _text_rows),
     ".json": _json_rows,
-    ".txt": token_rows,
 }
 # A JSON layout is known by one of its lists and a field of that list's entries.
 JSON_LAYOUTS = {

@@ -1,4 +1,4 @@
-"""Finds the image files that an annotation file names."""
+"""Finds the image files that annotations name, and makes a record of each."""
 
 import os
 import posixpath
@@ -6,22 +6,78 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
+from datasets import Dataset
+
 from hf_multiloss.data.discovery import Annotations, is_annotation_folder
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.folders import walk
-from hf_multiloss.data.rows import listing
-from hf_multiloss.data.splits import split_mentioned
+from hf_multiloss.data.rows import Records, listing
+from hf_multiloss.data.splits import SPLITS, split_called, split_mentioned
+from hf_multiloss.data.storage import to_dataset
 
 NAMES_TRIED = 50
 
 
-def locate_images(annotations: Annotations) -> tuple[Path, dict[str, str]]:
+def read_files(
+    source: object, found: list[Annotations], root: Path, image_folder: str | None, records: Records
+) -> dict[str, Dataset]:
+    """The records of each split. An `image_id` is the path from `root`."""
+    given = None if image_folder is None else Path(os.path.expanduser(image_folder)).resolve()  # noqa: PTH111
+    if given and not given.is_dir():
+        raise InputError(f'--image_folder: no such folder "{image_folder}". Check the path.')
+    image_ids = {}
+    for annotations in found:
+        folder, paths = _locate_images(annotations, given)
+        _add_rows(records, annotations, folder, paths)
+        start = given if given and not given.is_relative_to(root) else root
+        image_ids.update({path: _image_id(name, path, start) for name, path in paths.items()})
+        annotations.rows.clear()  # They take as much memory as the records.
+    by_split = records.texts_by_split(source)
+    return {
+        split: to_dataset(
+            [{"image": path, **texts, "image_id": image_ids[path]} for path, texts in by_split[split].items()]
+        )
+        for split in dict.fromkeys([*SPLITS, *by_split])
+        if split in by_split
+    }
+
+
+def _add_rows(records: Records, annotations: Annotations, folder: Path, paths: dict[str, str]) -> None:
+    inside = f"{folder}{os.sep}"
+    # Where no image at all is found, the rows are rarely at fault.
+    hint = "" if paths else " (--image_folder names another folder)"
+    splits = {path: annotations.split or _split_of_image(path, inside) for path in paths.values()}
+    for row in annotations.rows:
+        if path := paths.get(row.image):
+            records.add(row, path, splits[path])
+        else:
+            fault = (
+                f'no file "{row.image:.300}" under {inside}{hint}' if row.image else "no image file is named"
+            )
+            records.add(row, "", "", fault)
+
+
+def _split_of_image(path: str, inside: str) -> str:
+    """One table may list the images of `train/` and `test/`."""
+    if not path.startswith(inside):
+        return "train"
+    folders = path.removeprefix(inside).replace(os.sep, "/").split("/")[:-1]
+    return next(filter(None, map(split_called, folders)), "train")
+
+
+def _image_id(name: str, path: str, root: Path) -> str:
+    """The path from the dataset's root, unless the image lies at a fixed place outside it."""
+    relative = os.path.relpath(path, root).replace(os.sep, "/")
+    return path if relative.startswith("../") and Path(name).is_absolute() else relative
+
+
+def _locate_images(annotations: Annotations, given: Path | None) -> tuple[Path, dict[str, str]]:
     """Returns the folder that the image names start from, and the absolute path of each that exists.
 
     One folder serves the whole file, so a missing image is never replaced by a namesake elsewhere.
     """
-    names = portable_names(row.image for row in annotations.rows if row.image)
-    folder = _image_folder(annotations, list(names.values()))
+    names = portable_names(dict.fromkeys(row.image for row in annotations.rows if row.image))
+    folder = _image_folder(annotations, list(names.values()), given)
     return folder, {name: path for name, portable in names.items() if (path := _find(folder, portable))}
 
 
@@ -34,23 +90,23 @@ def portable_names(names: Iterable[str]) -> dict[str, str]:
     return portable
 
 
-def _image_folder(annotations: Annotations, names: list[str]) -> Path:
-    home = annotations.file.parent
+def _image_folder(annotations: Annotations, names: list[str], given: Path | None) -> Path:
+    home = given or annotations.home
     tried = names[:: len(names) // NAMES_TRIED + 1]
     if _count_in(home, tried) > len(tried) / 2:
         return home
-    top = home.parent if is_annotation_folder(home) else home
+    top = home.parent if is_annotation_folder(home) and not given else home
     counts = {folder: _count_in(folder, tried) for folder in _folders_for(annotations.split, top)}
     most = max(counts.values(), default=0)
     if most == 0:
-        return home.parent if _count_in(home.parent, tried) else top
+        return home.parent if not given and _count_in(home.parent, tried) else top
     best = [folder for folder, count in counts.items() if count == most]
     if home in best:
         return home
     if len(best) > 1:
         raise InputError(
             f"{annotations.file}: its images could be those in any of:\n{listing(best)}\n"
-            "Put the folder into the image names, or move the other folders away."
+            "Name the one you mean with --image_folder."
         )
     return best[0]
 

@@ -27,7 +27,7 @@ def vqa_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
         yield Row(
             " and ".join(filter(None, (asked_at, answered_at))),
             number and f"COCO_{subtype}_{number:0>12}.jpg",
-            question=Question(asked.get("question"), answers, answer_type=answered.get("answer_type")),
+            questions=[Question(asked.get("question"), answers, answer_type=answered.get("answer_type"))],
         )
 
 

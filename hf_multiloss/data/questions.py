@@ -12,6 +12,7 @@ class Question(NamedTuple):
     answers: Sequence[object]  # With repeats.
     weights: Sequence[object] = ()
     answer_type: object = None
+    votes: object = None  # Of a saved record, whose weights are shares already.
 
     def faults(self) -> list[str]:
         faults = [fault_of(self.text, "question")]
@@ -19,7 +20,7 @@ class Question(NamedTuple):
         if self.weights and len(self.weights) != len(self.answers):
             faults.append(f"{len(self.weights)} weight(s) beside {len(self.answers)} answer(s)")
         if not all(map(_is_positive, self.weights)):
-            faults.append(f"weights that are not all positive numbers ({self.weights!r:.60})")
+            faults.append(f"weights that are not all positive numbers ({as_text(self.weights):.60})")
         return list(dict.fromkeys(filter(None, faults)))
 
     def tally(self) -> dict[str, Any]:
@@ -30,11 +31,16 @@ class Question(NamedTuple):
             totals[answer] = totals.get(answer, 0) + weight
         answers, total = sorted(totals, key=lambda answer: -totals[answer]), sum(weights)
         are_counts = all(weight.is_integer() for weight in weights) and total < 2**63
+        votes = int(total) if are_counts else len(weights)
+        if (stated := as_text(self.votes)).isdecimal() and len(stated) < 19:
+            votes = int(stated)
+        if math.isclose(total, 1):
+            total = 1  # Shares stay as they were saved, to the last digit.
         return {
             "question": as_text(self.text),
             "answers": answers,
             "weights": [totals[answer] / total for answer in answers],
-            "votes": int(total) if are_counts else len(weights),
+            "votes": votes,
             "answer_type": as_category(self.answer_type).lower(),
         }
 

@@ -10,13 +10,21 @@ from hf_multiloss.data.questions import Question
 from hf_multiloss.data.splits import split_called
 
 MAX_LISTED = 10
+FAULT = "__fault__"  # The cell in which a reader says why it could not take a row apart.
+# Beside a record's texts, the place of each. Only the check sees them.
+PLACES = {"captions": "caption_places", "questions": "question_places"}
+FIX_OR_SKIP = "Fix these, or leave them out with --skip_bad_records."
 
 
 class NotAnnotationsError(InputError):
     """A sound file in no known layout. The search of a folder passes over it."""
 
 
-class NoAnswersError(NotAnnotationsError):
+class NoColumnError(NotAnnotationsError):
+    """A table that lacks a column."""
+
+
+class NoAnswersError(NoColumnError):
     """Questions without answers, as benchmarks publish their test sets."""
 
 
@@ -27,44 +35,61 @@ class Row(NamedTuple):
     image: str
     captions: Sequence[object] | None = None
     split: str | None = None
-    question: Question | None = None
+    questions: Sequence[Question] | None = None
     label: str | None = None
+    fault: str | None = None  # Why the row could not be taken apart.
+
+    def faults(self) -> list[str]:
+        """All that is wrong, apart from the image."""
+        if self.fault:
+            return [self.fault]
+        faults = []
+        if self.split is not None and split_called(self.split) is None:
+            faults.append(f'the split "{self.split}" is not train, validation or test')
+        if self.captions is not None:
+            faults += [fault for text in self.captions or [None] if (fault := fault_of(text, "caption"))]
+        if self.questions is not None:
+            faults += [fault for one in self.questions for fault in one.faults()]
+            faults += ["empty question"] * (not self.questions)
+        return [f'{fault} for "{self.image}"' if self.image else fault for fault in faults]
+
+    def texts(self) -> dict[str, list[Any]]:
+        """The texts of a row without faults, as a record holds them."""
+        texts: dict[str, list[Any]] = {}
+        if self.captions is not None:
+            texts["captions"] = list(map(as_text, self.captions))
+        if self.questions is not None:
+            texts["questions"] = [question.tally() for question in self.questions]
+        return texts
 
 
 class Records:
-    """Merges rows by split and image, and keeps every problem for one message."""
+    """Merges sound rows by split and image, and keeps every problem of the others."""
 
     def __init__(self) -> None:
         self._texts: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
         self._labels: dict[str, set[str]] = defaultdict(set)
-        self._problems: list[str] = []
+        self._bad_images: set[tuple[str, str]] = set()
+        self.problems: list[str] = []
+        self.bad_rows = 0
 
-    def add(self, row: Row, image: str, default_split: str) -> None:
+    def add(self, row: Row, image: str, default_split: str, image_fault: str | None = None) -> None:
         """Files the row's texts under `image`, which is equal for equal images."""
-        split = default_split if row.split is None else split_called(row.split)
-        if split is None:
-            self.report(row, f'the split "{row.split}" is not train, validation or test')
-        texts = self._texts[split or default_split].setdefault(image, {})
-        faults = []
-        if row.captions is not None:
-            faults += [fault for text in row.captions or [None] if (fault := fault_of(text, "caption"))]
-            texts.setdefault("captions", []).extend(map(as_text, row.captions))
-        if row.question is not None:
-            faults += row.question.faults()
-            if not faults:
-                texts.setdefault("questions", []).append(row.question.tally())
+        faults = row.faults()
+        if faults or image_fault:
+            self._report(row, faults, None if row.fault else image_fault)
+            return
+        split = (row.split and split_called(row.split)) or default_split
+        record = self._texts[split].setdefault(image, {})
+        for kind, texts in row.texts().items():
+            record.setdefault(kind, []).extend(texts)
+            record.setdefault(PLACES[kind], []).extend([row.place] * len(texts))
         if row.label is not None:
             self._labels[image].add(row.label)
-        for fault in faults:
-            self.report(row, f'{fault} for "{row.image}"' if row.image else fault)
-
-    def report(self, row: Row, problem: str) -> None:
-        self._problems.append(f"{row.place}: {problem}")
 
     def texts_by_split(self, source: object) -> dict[str, dict[str, dict[str, Any]]]:
-        """Returns split -> image -> its texts and label, or raises with all that was reported."""
-        refuse(source, self._problems, "Add what is missing, or fix or remove these rows.")
-        if not self._texts:
+        """Returns split -> image -> its texts, their places and its label."""
+        if not self._texts and not self.problems:
             raise InputError(f"{source}: no rows. Add one for each image, with its name and its text.")
         if self._labels:
             for images in self._texts.values():
@@ -74,18 +99,33 @@ class Records:
                     texts["label"] = labels.pop() if len(labels) == 1 else ""
         return self._texts
 
+    def _report(self, row: Row, faults: list[str], image_fault: str | None) -> None:
+        # A missing file is one problem, however many rows name it.
+        if image_fault and not (row.image and (row.image, image_fault) in self._bad_images):
+            self._bad_images.add((row.image, image_fault))
+            faults = [image_fault, *faults]
+        self.problems += [f"{row.place}: {fault}" for fault in faults]
+        self.bad_rows += 1
+
 
 def refuse(source: object, problems: Sequence[str], advice: str) -> None:
     """Raises one error for all the problems, if there are any."""
     if problems:
-        count = f"{len(problems):,} problem{'s' * (len(problems) > 1)}"
-        raise InputError(f"{source} has {count}:\n{listing(problems)}\n{advice}")
+        raise InputError(f"{describe(source, problems)}\n{advice}")
 
 
-def listing(items: Iterable[object]) -> str:
+def describe(source: object, problems: Sequence[str], most: int | None = MAX_LISTED) -> str:
+    return f"{source} has {counted(len(problems), 'problem')}:\n{listing(problems, most)}"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def listing(items: Iterable[object], most: int | None = MAX_LISTED) -> str:
     """The first few items, one a line, and a count of the rest."""
     items = list(items)
-    lines = [f"  {item}" for item in items[:MAX_LISTED]]
-    if len(items) > MAX_LISTED:
-        lines.append(f"  ... and {len(items) - MAX_LISTED:,} more")
+    lines = [f"  {item}" for item in items[:most]]
+    if len(items) > len(lines):
+        lines.append(f"  ... and {len(items) - len(lines):,} more")
     return "\n".join(lines)

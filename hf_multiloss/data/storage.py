@@ -1,9 +1,12 @@
-"""Stores records as a `Dataset`, with the same column types for every source."""
+"""Stores records as a `Dataset`, with the same column types for every source, and copies no image."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from datasets import Dataset, Features, List, Value
+from datasets import Dataset, Features, Image, List, Value, concatenate_datasets
+
+from hf_multiloss.data.rows import PLACES
+from hf_multiloss.data.splits import has_image_paths
 
 _TEXT = Value("string")
 _QUESTION = {
@@ -19,6 +22,7 @@ _FEATURES = {
     "questions": List(_QUESTION),
     "label": _TEXT,
     "image_id": _TEXT,
+    **dict.fromkeys(PLACES.values(), List(_TEXT)),
 }
 
 
@@ -26,4 +30,33 @@ def to_dataset(records: Sequence[dict[str, Any]]) -> Dataset:
     """A key that only some of the records have is None in the others."""
     keys = {key for record in records for key in record}
     features = Features({key: feature for key, feature in _FEATURES.items() if key in keys})
+    if records and isinstance(records[0].get("image"), dict):
+        features["image"] = Image(decode=False)
     return Dataset.from_dict({key: [record.get(key) for record in records] for key in features}, features)
+
+
+def with_columns(records: Dataset, values: Sequence[dict[str, Any]]) -> Dataset:
+    """Each record with the keys of its entry in `values`, in place of those that it had."""
+    # `add_column` first writes a selection out, images and all. So join the whole table, and select again.
+    whole = Dataset(records.data, info=records.info.copy(), fingerprint=records._fingerprint)
+    rows = range(len(records)) if records._indices is None else records._indices.column(0).to_pylist()
+    value_of = dict(zip(rows, values, strict=True))
+    beside = to_dataset([value_of.get(row, {}) for row in range(len(whole))])
+    joined = concatenate_datasets([without(whole, beside.column_names), beside], axis=1)
+    return joined.select(rows, keep_in_memory=True)
+
+
+def without(records: Dataset, columns: Iterable[str]) -> Dataset:
+    unwanted = set(columns)
+    return records.select_columns([name for name in records.column_names if name not in unwanted])
+
+
+def without_places(records: Dataset) -> Dataset:
+    return without(records, PLACES.values())
+
+
+def each_row(table: Dataset) -> Iterator[dict[str, Any]]:
+    """As `iter(table)`, which is several times slower. Stored images are read a few at a time."""
+    is_light = "image" not in table.column_names or has_image_paths(table)
+    for batch in table.with_format("arrow").iter(1000 if is_light else 50):
+        yield from batch.to_pylist()

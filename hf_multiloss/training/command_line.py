@@ -10,11 +10,12 @@ from transformers import HfArgumentParser
 
 from hf_multiloss.data.candidates import read_candidates
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.options import DataOptions
 from hf_multiloss.training.arguments import MultiLossArguments, flag
 
 
 @dataclass
-class RecipeArguments:
+class RecipeArguments(DataOptions):
     """What to train, and on what."""
 
     dataset_name: str | None = flag(None, "Annotation file, folder or Hub name. Without it, the demo runs.")
@@ -26,7 +27,15 @@ class RecipeArguments:
     image_size: int | None = flag(None, "Side of the images in pixels. By default the checkpoint's.")
     max_train_samples: int | None = flag(None, "Train on a seeded random subset of this many images.")
     max_eval_samples: int | None = flag(None, "Evaluate on a seeded random subset of this many images.")
+    streaming: bool = flag(False, "Read the training data as it is used. Needs --max_steps.")
     config: str | None = flag(None, "A YAML file of flags. The command line overrides it.")
+
+    def __post_init__(self) -> None:
+        for name in ("max_train_samples", "max_eval_samples"):
+            if (limit := getattr(self, name)) is not None and limit < 1:
+                raise InputError(
+                    f"--{name} is {limit}, which leaves no records. Give 1 or more, or no limit."
+                )
 
     @property
     def backbones(self) -> dict[str, str]:
@@ -62,6 +71,8 @@ def parse_flags(
         recipe, args = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
     except ValueError as error:  # how TrainingArguments reports flags that do not go together
         raise InputError(str(error)) from error
+    if recipe.streaming and args.max_steps < 1:
+        raise InputError("A stream has no length, so --streaming needs --max_steps.")
     if recipe.answers_file is not None:
         args.answer_candidates = [*(args.answer_candidates or []), *read_candidates(recipe.answers_file)]
     return recipe, args

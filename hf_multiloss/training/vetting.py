@@ -35,12 +35,20 @@ def vet(
     described = describe(source, problems) + f"\n{SEE_ALL}" * (len(problems) > MAX_LISTED)
     emptied = [split for split, records in findings.data.items() if not len(records)]
     if problems and (emptied or not data):
-        _stop(f"{described}\nNothing usable is left of {' and '.join(emptied) or 'the data'}. Fix these.", args)
+        _stop(
+            f"{described}\nNothing usable is left of {' and '.join(emptied) or 'the data'}. Fix these.", args
+        )
     if problems and not args.skip_bad_records:
         _stop(f"{described}\n{FIX_OR_SKIP}", args)
     if problems:
-        lost = {"bad row": reading.bad_rows, "unreadable image": findings.bad_images, "long text": findings.long_texts}
-        args.say(f"{described}\nSkipped {', '.join(counted(count, name) for name, count in lost.items() if count)}.")
+        lost = {
+            "bad row": reading.bad_rows,
+            "unreadable image": findings.bad_images,
+            "long text": findings.long_texts,
+        }
+        args.say(
+            f"{described}\nSkipped {', '.join(counted(count, name) for name, count in lost.items() if count)}."
+        )
     return findings.data
 
 

@@ -1,6 +1,11 @@
-import json
-
 import pytest
+
+from tests.data.reading import as_bytes
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 @pytest.fixture
@@ -11,9 +16,8 @@ def make(tmp_path):
         root = tmp_path / folder
         names = images.split() if isinstance(images, str) else images
         for name, content in {**dict.fromkeys(names, b""), **files}.items():
-            text = content if isinstance(content, str | bytes) else json.dumps(content)
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(text.encode() if isinstance(text, str) else text)
+            (root / name).write_bytes(as_bytes(content))
         return root
 
     return write

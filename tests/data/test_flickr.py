@@ -7,7 +7,8 @@ TOKENS = "a.jpg#0\tA dog , running .\na.jpg#1\tShirt #1 of b.jpg#2\n\nb.jpg#0\tN
 CAPTIONS = {"a.jpg": ["A dog , running .", "Shirt #1 of b.jpg#2"], "b.jpg": ["NA"]}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.filterwarnings("ignore:.*read as GB")
 @pytest.mark.parametrize(
     ("content", "captions"), [(TOKENS, CAPTIONS), ("a.jpg#zhc#0 一只 狗。\r\n", {"a.jpg": ["一只 狗。"]})]
 )
@@ -55,7 +56,6 @@ def test_other_text_files_are_passed_over(make):
         (TOKENS + "b.jpg#1\t", 'row 5: empty caption for "b.jpg"'),
         (TOKENS + "b.jpg a dog", 'row 5: not like "name.jpg#0 caption"'),
         (TOKENS + "b.jpg.1#0\tx", 'row 5: no file "b.jpg.1"'),
-        ("a.jpg#zhc#0 一只狗在草地上跑。".encode("gbk"), "Save the file as UTF-8"),
         ("Pets", "its lines are not like"),
     ],
 )
@@ -67,6 +67,22 @@ def test_the_published_stray_rows_load_with_a_notice(shared):
     with pytest.warns(UserWarning, match=r'left out 5 row\(s\) for "2258277193_586949ec62\.jpg\.1"'):
         captions = read(shared / "data/formats/flickr8k_token")["train"]
     assert list(map(len, captions.values())) == [5] * 8
+
+
+def test_quotes_in_flickr30k_are_text(make):
+    content = (
+        'image_name| comment_number| comment\na.jpg| 0| " Stop " , says a sign\nb.jpg| 0| " Go\nb.jpg| 1| x'
+    )
+    assert read(make({"results.csv": content})) == {
+        "train": {"a.jpg": ['" Stop " , says a sign'], "b.jpg": ['" Go', "x"]}
+    }
+
+
+def test_the_malformed_row_of_flickr30k_loads_with_a_notice(shared):
+    with pytest.warns(UserWarning, match="row 46: mended"):
+        captions = read(shared / "data/formats/flickr30k_results")["train"]
+    assert list(map(len, captions.values())) == [5] * 9
+    assert captions["flickr30k_images/2199200615.jpg"][-1] == "A dog runs across the grass ."
 
 
 @pytest.mark.parametrize("name", ["Flickr8k.token.txt", "flickr8kzhc.caption.txt"])

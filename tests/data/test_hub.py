@@ -10,7 +10,7 @@ from hf_multiloss.data.images import open_image
 from hf_multiloss.data.labels import add_labels
 from hf_multiloss.data.loading import load_image_text
 from hf_multiloss.data.splits import hold_out
-from tests.data.reading import question
+from tests.data.reading import question, read, refusal
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
@@ -25,12 +25,18 @@ def offline(monkeypatch):
 def publish(tmp_path, monkeypatch):
     """Stands in for the Hub: every name loads the Parquet files of a local folder."""
 
-    def write(**splits):
+    def write(config=None, **splits):
         files = {split: str(tmp_path / f"{split}.parquet") for split in splits}
         for split, table in splits.items():
             table.to_parquet(files[split])
-        parts = datasets.DatasetDict.from_parquet(files, cache_dir=str(tmp_path / "cache"))
-        monkeypatch.setattr(datasets, "load_dataset", lambda name: parts)
+
+        def load(name, asked_config, streaming):
+            if asked_config != config:
+                raise ValueError(f"Config name is missing. Please pick one among: ['{config}']")
+            kind = datasets.IterableDataset if streaming else Dataset
+            return {split: kind.from_parquet(file) for split, file in files.items()}
+
+        monkeypatch.setattr(datasets, "load_dataset", load)
 
     return write
 
@@ -99,6 +105,46 @@ def test_a_labels_file_names_stored_images_by_their_path(publish, tmp_path):
         (photos[0], "warm"),
         (photos[1], "cold"),
     ]
+
+
+def test_labels_for_a_sample_copy_no_image(publish, tmp_path):
+    photos = [{**stored(colour), "path": f"{colour[0]}.png"} for colour in (RED, RED, BLUE, RED)]
+    publish(train=Dataset.from_dict({"image": photos, "text": list("abcd")}).cast_column("image", Image()))
+    (tmp_path / "labels.csv").write_text("image,label\n0.png,cold\n255.png,warm")
+    data = load_image_text("someone/colours")
+    records = add_labels(data, tmp_path / "labels.csv")["train"]
+    assert [(record["captions"], record["label"]) for record in records] == [
+        (["a", "b", "d"], "warm"),
+        (["c"], "cold"),
+    ]
+    assert len(list((tmp_path / "cache").rglob("*.arrow"))) == 1
+    assert records.cache_files == data["train"].cache_files != []
+
+
+def test_a_configuration_can_be_named(publish):
+    publish("small", train=table([RED], text=["a"]))
+    assert "['small']). Check the path or the name, --dataset_config_name" in refusal("someone/colours")
+    assert load_image_text("someone/colours", dataset_config_name="small").num_rows == {"train": 1}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_dataset_of_names_takes_its_images_from_a_folder(publish, make, streaming):
+    publish(train=Dataset.from_dict({"image": ["a.jpg"], "text": ["x"]}))
+    assert read("someone/names", image_folder=make({}), streaming=streaming) == {"train": {"a.jpg": ["x"]}}
+
+
+def test_a_stream_has_the_images_and_ids_of_the_download(publish):
+    publish(train=table([RED, BLUE], text=["a", "b"]), dev=table([GREEN], text=["c"]))
+    streams, data = (load_image_text("someone/colours", streaming=flag) for flag in (True, False))
+    assert isinstance(streams, datasets.IterableDatasetDict)
+    assert {split: list(streams[split]) for split in streams} == {split: list(data[split]) for split in data}
+
+
+def test_a_split_column_divides_a_stream(publish):
+    publish(test=table([RED, BLUE], caption=["a", "b"], split=["train", "val"]))
+    streams = load_image_text("someone/colours", streaming=True)
+    found = {split: captions_by_colour(records) for split, records in streams.items()}
+    assert found == {"train": {RED: ["a"]}, "validation": {BLUE: ["b"]}, "test": {}}
 
 
 def test_missing_images_and_captions_are_listed(publish):

@@ -136,6 +136,13 @@ def test_real_images_with_transparency_lie_over_white(shared, pixels):
             assert abs(pixels(file) - (rgba[..., :3] * alpha + 255 * (1 - alpha))).max() <= 1, file
 
 
+def test_real_greyscale_keeps_its_levels(shared, pixels):
+    folder = shared / "data" / "awkward-images"
+    for name, white in (("grey_camera.png", 255), ("pngsuite_basn0g16.png", 65535)):
+        levels = np.asarray(Image.open(folder / name)) * (255 / white)
+        assert abs(pixels(folder / name) - levels[..., None]).max() <= 0.5, name
+
+
 def encoded(kind):
     buffer = io.BytesIO()
     Image.fromarray(NOISE).save(buffer, kind)
@@ -157,6 +164,8 @@ def test_a_broken_file_is_named(tmp_path, content, cause):
     for source in (tmp_path / "bad.jpg", {"bytes": content, "path": "bad.jpg"}):
         with pytest.raises(InputError, match=rf"bad\.jpg: .*{cause}"):
             open_image(source)
+        with pytest.raises(InputError, match=rf"bad\.jpg: .*{cause}"):
+            open_image(source, draft=True)
 
 
 def test_a_missing_file_is_named(tmp_path):

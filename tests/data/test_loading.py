@@ -311,6 +311,29 @@ def test_all_problems_come_in_one_message(make):
     assert "and 5 more" in message
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("m.csv", HEADER + 'a.jpg,x\na.jpg,one, two\na.jpg,"a" b\nb.jpg,\ngone.jpg,y\ngone.jpg,z'),
+        (
+            "m.jsonl",
+            '{"image": "a.jpg", "text": "x"}\n{"image"\n7\n{"image": "b.jpg"}\n'
+            + '{"image": "gone.jpg", "text": "y"}\n' * 2,
+        ),
+        ("m.txt", "a.jpg#0 x\nwhat\nis this\nb.jpg#0\ngone.jpg#0 y\ngone.jpg#1 z"),
+    ],
+)
+def test_bad_rows_are_listed_together_or_skipped_and_counted(make, name, content):
+    root = make({name: content})
+    assert all(part in refusal(root) for part in ("has 4 problems", "--skip_bad_records"))
+    with pytest.warns(UserWarning, match="Left out 5 rows"):
+        assert read(root, skip_bad_records=True) == {"train": {"a.jpg": ["x"]}}
+
+
+def test_skipping_every_row_is_refused(make):
+    assert "No row is usable" in refusal(make({"m.csv": HEADER + "gone.jpg,x"}), skip_bad_records=True)
+
+
 def test_a_missing_image_is_not_replaced_by_a_namesake(make):
     files = {f"{split}/metadata.csv": HEADER + "a.jpg,x" for split in ("train", "test")}
     assert 'row 2: no file "a.jpg"' in refusal(make(files, "test/a.jpg"))
@@ -325,7 +348,7 @@ ONE_ID = [{"id": 0, "file_name": "a.jpg"}, {"id": 0, "file_name": "b.jpg"}]
 MISTAKES = [
     ("m.csv", "", "m.csv: the file is empty"),
     ("m.csv", HEADER, "no rows"),
-    ("m.csv", (HEADER + "a.jpg,café").encode("cp1252"), "Save the file as UTF-8"),
+    ("m.csv", bytes(range(256)), "Save it as UTF-8"),
     ("m.csv", "file_name;notes\na.jpg;x", 'no caption column among "file_name", "notes"'),
     ("m.csv", "a.jpg,a dog", 'no image column among "a.jpg", "a dog"'),
     ("m.csv", "file_name,text,caption\na.jpg,x,y", 'could be any of "text", "caption"'),
@@ -349,6 +372,12 @@ MISTAKES = [
     ("m.json", {**coco({"a.jpg": ["x"]}), "images": None}, 'no list called "images"'),
     ("m.json", [{"image": "a.jpg", "text": "x"}, 7], "entry [1]: not a JSON object"),
     ("m.json", ["a.jpg"], "not a list of JSON objects"),
+    ("m.csv", HEADER + "a.jpg," + "x" * 20_001, "row 2: a caption of 20,001 characters"),
+    ("m.csv", HEADER + "a.jpg," + "x" * 200_000, "row 2: a cell of more than 131,072 characters"),
+    ("m.jsonl", '{"image": "a.jpg", "text": ' + "[" * 500 + "]" * 500 + "}", "row 1: a caption that is not"),
+    ("m.xlsx", "x", "the workbook cannot be read"),
+    ("m.parquet", "x", "not a Parquet file"),
+    ("m.tar", "x" * 600, "not a WebDataset shard"),
     ("m.docx", "x", "not an annotation file"),
 ]
 
@@ -400,6 +429,9 @@ def test_a_missing_path_is_not_taken_for_a_hub_name(source):
         ("formats/coco_captions", {"validation": 8}, 5),
         ("formats/blip_eval", {"test": 16}, 5),
         ("formats/blip_train", {"train": 8}, 5),
+        ("formats/kaggle_captions", {"train": 8}, 5),
+        ("formats/open_clip_tsv", {"train": 8}, 5),
+        ("formats/txt_sidecar", {"train": 16}, 1),
         ("formats/hf_imagefolder_csv", {"train": 16}, 1),
         ("formats/hf_imagefolder_jsonl", {"train": 16, "test": 8}, 1),
     ],

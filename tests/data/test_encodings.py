@@ -1,0 +1,47 @@
+import random
+import warnings
+
+import pytest
+
+from hf_multiloss.data.parsing import decode
+from tests.data.reading import read
+
+CHINESE = ["一只狗在草地上奔跑", "两个孩子在海边玩耍", "穿红衣服的女人骑着自行车", "男人站在山顶上"]
+WESTERN = ["Un garçon près de la rivière", "Ein Mädchen läuft über die Straße", "a “café” for 5 €"]
+
+
+def table(captions):
+    return "file_name,text\n" + "".join(f"a.jpg,{caption}\n" for caption in captions)
+
+
+@pytest.mark.parametrize(("encoding", "texts"), [("gbk", CHINESE), ("cp1252", WESTERN)])
+def test_a_code_page_gives_the_clean_records_and_shows_a_sample(make, encoding, texts):
+    for seed in range(20):
+        captions = random.Random(seed).choices(texts, k=seed % 5 + 1)
+        with pytest.warns(UserWarning, match=f'm.csv: read as .*If ".*{captions[0][-2:]}" looks garbled'):
+            assert read(make({"m.csv": table(captions).encode(encoding)})) == {"train": {"a.jpg": captions}}
+
+
+@pytest.mark.filterwarnings("error")
+def test_unicode_is_never_misread():
+    for seed in range(500):
+        rng = random.Random(seed)
+        start = rng.choice([0x20, 0xA0, 0x400, 0x4E00, 0xAC00, 0x1F400])
+        text = table(chr(start + rng.randrange(90)) * rng.randint(1, 3) for _ in range(rng.randint(1, 30)))
+        assert decode(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])), "m.csv") == text, seed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+@pytest.mark.filterwarnings("ignore:.*read as GB")
+def test_the_first_foreign_word_may_come_late(encoding):
+    text = table(["a dog"] * 200_000 + CHINESE)
+    assert decode(text.encode(encoding), "m.csv") == text
+
+
+def test_real_chinese_captions_survive_gbk(shared):
+    lines = (shared / "data/flickr8k/flickr8kzhc.caption.txt").read_text("utf-8").splitlines()
+    captions = [line.partition(" ")[2] for line in lines]
+    with warnings.catch_warnings(action="ignore"):
+        for seed in range(200):
+            text = table(random.Random(seed).sample(captions, seed % 10 + 1))
+            assert decode(text.encode("gbk"), "m.csv") == text, seed
