@@ -74,10 +74,23 @@ def _json_rows(file: Path, options: DataOptions) -> Iterator[Row]:
         entries = document.get(key)
         if isinstance(entries, list) and any(isinstance(entry, dict) and field in entry for entry in entries):
             return layout(file, document)
+    if header_score(list(document), options) >= 2:
+        return _table_rows(file, options, json_table(file, _as_objects(document)))
     raise NotAnnotationsError(
         f'{file}: neither Karpathy JSON ("images" that have "sentences"), COCO captions ("annotations" that '
         'have a "caption"), official VQA nor a list of objects. Give such a file, or a metadata.csv.'
     )
+
+
+def _as_objects(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """A table by columns, as pandas and `Dataset.to_dict` give it, or else a single row."""
+    columns = {
+        name: dict(enumerate(cells)) if isinstance(cells, list) else cells for name, cells in document.items()
+    }
+    if not all(isinstance(cells, dict) for cells in columns.values()):
+        return [document]
+    rows = dict.fromkeys(row for cells in columns.values() for row in cells)
+    return [{name: cells.get(row) for name, cells in columns.items()} for row in rows]
 
 
 def _karpathy_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:

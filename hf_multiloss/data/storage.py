@@ -1,9 +1,11 @@
 """Stores records as a `Dataset`, with the same column types for every source, and copies no image."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from datasets import Dataset, Features, Image, List, Value, concatenate_datasets
+import pyarrow
+from datasets import Dataset, DatasetInfo, Features, Image, List, Value, concatenate_datasets
 
 from hf_multiloss.data.rows import PLACES
 from hf_multiloss.data.splits import has_image_paths
@@ -32,7 +34,12 @@ def to_dataset(records: Sequence[dict[str, Any]]) -> Dataset:
     features = Features({key: feature for key, feature in _FEATURES.items() if key in keys})
     if records and isinstance(records[0].get("image"), dict):
         features["image"] = Image(decode=False)
-    return Dataset.from_dict({key: [record.get(key) for record in records] for key in features}, features)
+    # `Dataset.from_dict` goes over every value in Python, and copies the table to take its fingerprint.
+    table, digest = pyarrow.Table.from_pylist(records, features.arrow_schema), hashlib.sha256()
+    for chunk in (chunk for column in table.columns for chunk in column.chunks):
+        for buffer in filter(None, chunk.buffers()):
+            digest.update(buffer)
+    return Dataset(table, DatasetInfo(features=features), fingerprint=digest.hexdigest()[:16])
 
 
 def with_columns(records: Dataset, values: Sequence[dict[str, Any]]) -> Dataset:
@@ -43,7 +50,8 @@ def with_columns(records: Dataset, values: Sequence[dict[str, Any]]) -> Dataset:
     value_of = dict(zip(rows, values, strict=True))
     beside = to_dataset([value_of.get(row, {}) for row in range(len(whole))])
     joined = concatenate_datasets([without(whole, beside.column_names), beside], axis=1)
-    return joined.select(rows, keep_in_memory=True)
+    in_order = joined.select_columns(list(dict.fromkeys([*records.column_names, *beside.column_names])))
+    return in_order.select(rows, keep_in_memory=True)
 
 
 def without(records: Dataset, columns: Iterable[str]) -> Dataset:

@@ -107,8 +107,7 @@ def _sheets(file: Path, score: HeaderScore) -> Iterator[_Sheet]:
     try:
         with CalamineWorkbook.from_path(file) as book:
             grids = {
-                name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                for name in book.sheet_names
+                name: _grid(book, name, merges=file.suffix.lower() != ".ods") for name in book.sheet_names
             }
     except (CalamineError, OSError) as error:
         raise InputError(f"{file}: the workbook cannot be read ({error}). Save it again as .xlsx.") from error
@@ -117,6 +116,17 @@ def _sheets(file: Path, score: HeaderScore) -> Iterator[_Sheet]:
         if top := rows[: MAX_LINES_ABOVE_HEADER + 1]:
             number, header = max(top, key=lambda row: (score(row[1]), sum(map(bool, row[1])) > 1))
             yield _Sheet(name, score(header), header, rows[number:])
+
+
+def _grid(book: CalamineWorkbook, name: str, merges: bool) -> list[list[Any]]:
+    """A cell that is merged down over several rows, such as an image beside its captions, counts in each."""
+    sheet = book.get_sheet_by_name(name, load_merged_cells=merges)
+    grid = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges if merges else ():
+        for cells in grid[top + 1 : bottom + 1]:
+            if any(cell != "" for cell in cells) and column < len(cells):
+                cells[column] = grid[top][column]
+    return grid
 
 
 def _as_shown(value: object) -> str:

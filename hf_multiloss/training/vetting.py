@@ -46,9 +46,8 @@ def vet(
             "unreadable image": findings.bad_images,
             "long text": findings.long_texts,
         }
-        args.say(
-            f"{described}\nSkipped {', '.join(counted(count, name) for name, count in lost.items() if count)}."
-        )
+        skipped = ", ".join(counted(count, name) for name, count in lost.items() if count)
+        args.say(f"{described}\nSkipped {skipped}.")
     return findings.data
 
 

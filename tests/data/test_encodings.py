@@ -31,11 +31,11 @@ def test_unicode_is_never_misread():
         assert decode(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])), "m.csv") == text, seed
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
-@pytest.mark.filterwarnings("ignore:.*read as GB")
-def test_the_first_foreign_word_may_come_late(encoding):
+def test_a_first_foreign_word_far_down_is_read_in_utf8_and_shown_in_a_code_page():
     text = table(["a dog"] * 200_000 + CHINESE)
-    assert decode(text.encode(encoding), "m.csv") == text
+    assert decode(text.encode(), "m.csv") == text
+    with pytest.warns(UserWarning, match="looks garbled"):
+        decode(text.encode("gbk"), "m.csv")
 
 
 def test_real_chinese_captions_survive_gbk(shared):

@@ -7,6 +7,7 @@ import random
 from datetime import date
 
 import openpyxl
+import pyarrow.parquet
 import pytest
 from datasets import Dataset, DatasetDict, Image
 
@@ -17,12 +18,14 @@ WORDS = ["NA", "null", "1990", "0012", "3.50", "a,b", '"hi"', "it's", "\\", "é"
 EXPECTED = {"train": {"a.jpg": ["x"], "b.jpg": ["y"]}}
 
 
-def workbook(**sheets):
+def workbook(merged=None, **sheets):
     book, buffer = openpyxl.Workbook(), io.BytesIO()
     for name, rows in sheets.items():
         sheet = book.create_sheet(name)
         for row in rows:
             sheet.append(row)
+    if merged:
+        sheet.merge_cells(merged)
     book.save(buffer)
     return buffer.getvalue()
 
@@ -42,6 +45,10 @@ def write(form, rows, root):
         (root / "m.xlsx").write_bytes(workbook(data=[table.column_names, *printed]))
     elif form == "to_json":
         table.to_json(root / "m.json")
+    elif form == "columns":
+        (root / "m.json").write_text(json.dumps(table.to_dict()))
+    elif form == "pandas":
+        table.to_pandas().to_json(root / "m.json")
     elif form == "parquet of names":
         table.to_parquet(root / "m.parquet")
     elif form == "parquet of bytes":
@@ -60,6 +67,8 @@ def write(form, rows, root):
 FORMS = [
     "workbook",
     "to_json",
+    "columns",
+    "pandas",
     "parquet of names",
     "parquet of bytes",
     "parquet of images",
@@ -74,9 +83,7 @@ def phrase(rng):
 
 
 def random_question(rng):
-    weights, votes = rng.choice(
-        [([1.0], 1), ([0.7, 0.3], 10), ([0.5, 0.3, 0.1, 0.1], 10), ([2 / 3, 1 / 3], 3)]
-    )
+    weights, votes = rng.choice([([1.0], 1), ([0.7, 0.3], 10), ([0.5, 0.3, 0.1, 0.1], 10), ([0.75, 0.25], 4)])
     return question(phrase(rng), rng.sample(WORDS, len(weights)), weights, votes, rng.choice(["", "other"]))
 
 
@@ -104,6 +111,11 @@ def test_a_workbook_gives_what_its_cells_show(make):
     assert read(root) == {"train": {"a.jpg": ["1990", "2.5"], "0012": ["NA", "2024-02-01", "two\nlines"]}}
 
 
+def test_a_merged_cell_counts_in_each_of_its_rows(make):
+    root = make({"m.xlsx": workbook("A2:A3", photos=[["image", "text"], ["a.jpg", "x"], [None, "y"]])})
+    assert read(root) == {"train": {"a.jpg": ["x", "y"]}}
+
+
 def test_a_workbook_problem_has_its_sheet_and_row(make):
     root = make({"m.xlsx": workbook(photos=[[], ["image", "text"], [], ["a.jpg", None]])})
     assert "m.xlsx, photos, row 4: empty caption" in refusal(root)
@@ -125,10 +137,10 @@ def test_the_shards_of_a_table_add_up(make):
 
 
 def test_parquet_images_without_bytes_are_found_by_name(make):
-    table = Dataset.from_dict({"image": [{"bytes": None, "path": "a.jpg"}], "text": ["x"]})
-    assert read(make({"m.parquet": parquet(table.cast_column("image", Image(decode=False)))})) == {
-        "train": {"a.jpg": ["x"]}
-    }
+    root = make({})
+    table = pyarrow.table({"image": [{"bytes": None, "path": "a.jpg"}], "text": ["x"]})
+    pyarrow.parquet.write_table(table, root / "m.parquet")
+    assert read(root) == {"train": {"a.jpg": ["x"]}}
 
 
 def test_nan_is_an_empty_caption(make):
