@@ -2,19 +2,22 @@
 
 import re
 import warnings
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from hf_multiloss.data.cells import as_text
+from hf_multiloss.data.columns import plain_name
+from hf_multiloss.data.delimited import cells_by_name
 from hf_multiloss.data.parsing import read_lines
 from hf_multiloss.data.rows import Row, listing
+from hf_multiloss.data.tables import Table
 
 STRAY_IMAGE = "2258277193_586949ec62.jpg.1"
 RESULTS_HEADER = "image_name| comment_number| comment"
-MALFORMED_RESULT = "2199200615.jpg| 4   "  # The start of a published row that lacks its second "|".
+MISPLACED_CAPTION = "A dog runs across the grass ."
 
 _LINE = re.compile(r"([^\t#]+\.[a-z]{3,4}(?:\.\d+)?)(?:#[a-z]+)?#\d+(?:\s+(.*))?", re.IGNORECASE)
-_RESULT = re.compile(r"([^|]*)\|[^|]*\|(.*)")
 _SPLIT_LIST = re.compile(r"flickr_?8k\.(train|dev|test)images\.txt", re.IGNORECASE)
 
 
@@ -24,17 +27,25 @@ def are_tokens(lines: list[str]) -> bool:
     return any(matches) and sum(matches) >= len(matches) / 2
 
 
-def result_rows(file: Path) -> Iterator[Row]:
+def results_table(file: Path) -> Table:
     """Flickr30k's results.csv is no CSV: a quote in it is part of the caption."""
-    for number, line in islice(read_lines(file), 1, None):
-        place = f"{file}, row {number}"
-        if line.startswith(MALFORMED_RESULT):
-            warnings.warn(f'{place}: mended the published file\'s row that lacks a "|".', stacklevel=2)
-            line = line.replace(MALFORMED_RESULT, f"{MALFORMED_RESULT}|")
-        if match := _RESULT.fullmatch(line):
-            yield Row(place, match[1].strip(), [match[2]])
-        else:
-            yield Row(place, "", [], fault='not like "name.jpg| 0| caption"')
+    (_, header), *lines = ((number, line.split("|", 2)) for number, line in read_lines(file))
+    return Table(header, ((f"{file}, row {n}", cells_by_name(header, cells)) for n, cells in lines))
+
+
+def mended(table: Table) -> Table:
+    """One published row of Flickr30k lacks a "|", so its caption is in the cell of its number."""
+    column = {plain_name(name): name for name in table.names}
+    if not column.keys() >= {"commentnumber", "comment"}:
+        return table
+
+    def mend(place: str, cells: Mapping[str, Any]) -> Mapping[str, Any]:
+        if as_text(cells.get(column["commentnumber"])).split(None, 1) != ["4", MISPLACED_CAPTION]:
+            return cells
+        warnings.warn(f'{place}: mended the published row that lacks a "|".', stacklevel=2)
+        return {**cells, column["comment"]: MISPLACED_CAPTION}
+
+    return Table(table.names, ((place, mend(place, cells)) for place, cells in table.rows if cells))
 
 
 def token_rows(file: Path) -> Iterator[Row]:

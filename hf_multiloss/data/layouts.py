@@ -10,7 +10,7 @@ from hf_multiloss.data.cells import as_text
 from hf_multiloss.data.columns import find_columns, header_score
 from hf_multiloss.data.delimited import find_header
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.flickr import RESULTS_HEADER, are_tokens, result_rows, token_rows
+from hf_multiloss.data.flickr import RESULTS_HEADER, are_tokens, mended, results_table, token_rows
 from hf_multiloss.data.official_vqa import vqa_rows
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.parsing import first_lines, json_entries, read_json
@@ -40,7 +40,7 @@ def is_annotation_text(file: Path, options: DataOptions) -> bool:
 
 
 def _table_rows(file: Path, options: DataOptions, table: Table | None = None) -> Iterator[Row]:
-    names, rows = table or read_table(file, options)
+    names, rows = mended(table or read_table(file, options))
     columns = find_columns(file, names, options)
     return (columns.read(place, cells) for place, cells in rows)
 
@@ -48,7 +48,7 @@ def _table_rows(file: Path, options: DataOptions, table: Table | None = None) ->
 def _text_rows(file: Path, options: DataOptions) -> Iterator[Row]:
     lines = first_lines(file)
     if lines[:1] == [RESULTS_HEADER]:
-        return result_rows(file)
+        return _table_rows(file, options, results_table(file))
     if are_tokens(lines):
         return token_rows(file)
     if file.suffix.lower() == ".txt" and lines and not is_annotation_text(file, options):

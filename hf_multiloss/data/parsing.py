@@ -14,6 +14,9 @@ from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.rows import FAULT
 
 BYTES_SNIFFED = 4096
+# Those of Chinese and Western Excel. A guess at any other may well be a damaged UTF-8 file.
+CODE_PAGES = ("gb18030", "cp1252")
+SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
 
 
 def decode(content: bytes, place: object) -> str:
@@ -25,17 +28,26 @@ def decode(content: bytes, place: object) -> str:
         no_match_encoding=None,
     )["encoding"]
     if encoding is None:
+        raise InputError(f"{place}: not text in any known encoding. {SAVE_AS_UTF8}")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
         raise InputError(
-            f'{place}: not text in any known encoding. Save it as UTF-8 (in Excel, "CSV UTF-8").'
-        )
-    text = content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    # A code page is a guess, and only a reader of the language can tell a wrong one.
-    if not encoding.lower().startswith("utf") and (sample := re.search(r"[^\0-\x7f].{0,30}", text)):
-        warnings.warn(
-            f'{place}: read as {encoding}. If "{sample[0]}" looks garbled, save the file as UTF-8.',
-            stacklevel=2,
-        )
-    return text
+            f"{place}: cut off in the middle of a character. Export or copy it again."
+        ) from error
+    if not (encoding.lower().startswith("utf") or text.isascii()):
+        _show_guess(content, text, encoding, place)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _show_guess(content: bytes, text: str, encoding: str, place: object) -> None:
+    """A code page is a guess, and only a reader of the language can tell a wrong one."""
+    if all(content.decode(page, "replace") != text for page in CODE_PAGES):
+        raise InputError(f"{place}: in a code page such as {encoding}, or in mixed encodings. {SAVE_AS_UTF8}")
+    sample = next(re.finditer(r"[^\0-\x7f][^\r\n]{0,30}", text))[0]
+    warnings.warn(
+        f'{place}: read as {encoding}. If "{sample}" looks garbled, save it as UTF-8.', stacklevel=2
+    )
 
 
 def read_bytes(file: Path, most: int = -1) -> bytes:

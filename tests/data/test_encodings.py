@@ -4,7 +4,7 @@ import warnings
 import pytest
 
 from hf_multiloss.data.parsing import decode
-from tests.data.reading import read
+from tests.data.reading import read, refusal
 
 CHINESE = ["一只狗在草地上奔跑", "两个孩子在海边玩耍", "穿红衣服的女人骑着自行车", "男人站在山顶上"]
 WESTERN = ["Un garçon près de la rivière", "Ein Mädchen läuft über die Straße", "a “café” for 5 €"]
@@ -20,6 +20,20 @@ def test_a_code_page_gives_the_clean_records_and_shows_a_sample(make, encoding, 
         captions = random.Random(seed).choices(texts, k=seed % 5 + 1)
         with pytest.warns(UserWarning, match=f'm.csv: read as .*If ".*{captions[0][-2:]}" looks garbled'):
             assert read(make({"m.csv": table(captions).encode(encoding)})) == {"train": {"a.jpg": captions}}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (table(["Собака бежит по траве"]).encode("cp1251"), "Save it as UTF-8"),
+        (table(CHINESE).encode() + b"a.jpg,caf\xe9\n", "mixed encodings"),
+        (table(CHINESE).encode()[:-2], "cut off in the middle of a character"),
+        (table(CHINESE).encode("utf-16")[:-1], "cut off in the middle of a character"),
+    ],
+    ids=["Russian", "mixed", "cut UTF-8", "cut UTF-16"],
+)
+def test_what_a_guess_could_garble_is_refused(make, content, cause):
+    assert cause in refusal(make({"m.csv": content}))
 
 
 @pytest.mark.filterwarnings("error")

@@ -78,6 +78,14 @@ def test_quotes_in_flickr30k_are_text(make):
     }
 
 
+@pytest.mark.parametrize("separator", ["| ", ";"])
+def test_the_malformed_row_of_flickr30k_is_mended_in_any_saved_form(make, separator):
+    content = "image_name| comment_number| comment\na.jpg| 4   A dog runs across the grass ."
+    with pytest.warns(UserWarning, match="row 2: mended"):
+        captions = read(make({"results.csv": content.replace("| ", separator)}))
+    assert captions == {"train": {"a.jpg": ["A dog runs across the grass ."]}}
+
+
 def test_the_malformed_row_of_flickr30k_loads_with_a_notice(shared):
     with pytest.warns(UserWarning, match="row 46: mended"):
         captions = read(shared / "data/formats/flickr30k_results")["train"]
