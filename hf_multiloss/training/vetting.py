@@ -35,9 +35,12 @@ def vet(
     described = describe(source, problems) + f"\n{SEE_ALL}" * (len(problems) > MAX_LISTED)
     emptied = [split for split, records in findings.data.items() if not len(records)]
     if problems and (emptied or not data):
-        _stop(
-            f"{described}\nNothing usable is left of {' and '.join(emptied) or 'the data'}. Fix these.", args
+        left = (
+            f"Nothing usable is left of {' and '.join(emptied)}"
+            if emptied
+            else "Too little is left to train on"
         )
+        _stop(f"{described}\n{left}. Fix these.", args)
     if problems and not args.skip_bad_records:
         _stop(f"{described}\n{FIX_OR_SKIP}", args)
     if problems:
