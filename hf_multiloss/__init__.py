@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hf_multiloss.evaluation.caption_metrics import CaptionMetrics as CaptionMetrics
     from hf_multiloss.inference.predictor import Predictor as Predictor
     from hf_multiloss.losses.classification import ClassificationLoss as ClassificationLoss
+    from hf_multiloss.losses.concept_alignment import ConceptAlignmentLoss as ConceptAlignmentLoss
     from hf_multiloss.losses.contrastive import ContrastiveLoss as ContrastiveLoss
     from hf_multiloss.losses.language_modeling import LanguageModelingLoss as LanguageModelingLoss
     from hf_multiloss.losses.matching import MatchingLoss as MatchingLoss
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "CaptionMetrics": "evaluation.caption_metrics",
     "ClassificationLoss": "losses.classification",
+    "ConceptAlignmentLoss": "losses.concept_alignment",
     "ContrastiveLoss": "losses.contrastive",
     "DualEncoder": "models.dual_encoder",
     "Features": "objective.features",

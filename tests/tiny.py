@@ -90,7 +90,7 @@ class Stream:
 
 def trainer_for(folder, train=None, validation=None, losses="caption", start=None, task=None, **options):
     """`start` is a model with its processor, and `options` are training arguments."""
-    quiet = {"disable_tqdm": True, "use_cpu": True, "save_strategy": "no"}
+    quiet = {"disable_tqdm": True, "use_cpu": True, "save_strategy": "no", "write_report": False}
     if task in ("caption", "vqa") or (task is None and losses in ("caption", "vqa", None)):
         quiet["max_new_tokens"] = 12
     args = MultiLossArguments(str(folder), **(quiet | options))

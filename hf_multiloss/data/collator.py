@@ -25,6 +25,7 @@ from hf_multiloss.data.records import (
 from hf_multiloss.data.tokens import pad, tokenize
 
 NO_LABEL = -1
+OWN_FIELDS = {"image", "image_id", "captions", "questions", "label", "augmentation_seed", "filler"}
 
 
 @dataclass
@@ -40,6 +41,7 @@ class ImageTextCollator:
     | `label_keys` | (images,) | a class's number, the key of its name, or -1 |
     | `prompt_ids` | (tokens,) | fed to the decoder before each caption |
     | `filler` | () | true for a batch that only keeps its process in step |
+    | `fields` | a list | only if the records have other fields: those of each, as they are |
 
     A text is a caption, or a question with its best answer. Questions add:
 
@@ -60,12 +62,13 @@ class ImageTextCollator:
     max_texts_per_image: int | None = None
     texts: TextKind | None = None
 
-    def __call__(self, records: Sequence[Record]) -> dict[str, Tensor]:
+    def __call__(self, records: Sequence[Record]) -> dict[str, Any]:
         asks = (self.texts or kind_of(records[0])) == "questions"
         groups = [self._draw((questions_of if asks else captions_of)(record), record) for record in records]
         entries = [entry for group in groups for entry in group]
         texts = tokenize(self.processor, [one.with_best_answer for one in entries] if asks else entries)
         images = [open_image(record["image"]) for record in records]
+        fields = [{name: record[name] for name in record.keys() - OWN_FIELDS} for record in records]
         return {
             "pixel_values": pixel_values(self.processor, list(map(self._view, images, records))),
             **self._padded(texts, "input_ids", "attention_mask"),
@@ -76,6 +79,7 @@ class ImageTextCollator:
             "prompt_ids": torch.tensor(tokenize(self.processor, [self.prompt])[0][1:-1], dtype=torch.long),
             "filler": torch.tensor(any(record.get("filler") for record in records)),
             **(self._questions_and_answers(entries) if asks else {}),
+            **({"fields": fields} if any(fields) else {}),
         }
 
     def _questions_and_answers(self, questions: Sequence[Question]) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """Image-text contrastive loss (ITC)."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,12 @@ from hf_multiloss.objective.towers import Towers
 Direction = Literal["both", "image_to_text", "text_to_image"]
 
 BLIP_MOMENTUM = 0.995
+
+
+class Ranking(NamedTuple):
+    logits: Tensor  # (pairs, candidates)
+    positives: Tensor
+    opinion: Tensor | None = None  # the teacher's softmax
 
 
 class ContrastiveLoss(SimilarityLoss):
@@ -70,30 +76,33 @@ class ContrastiveLoss(SimilarityLoss):
         return features.pair_embeds_with(Teacher(self.run_state).weights) if self._is_taught else {}
 
     def forward(self, features: Features) -> Tensor:
-        if self._is_taught:
-            return self._against_teacher(features)
-        logits = self.similarities(features)
-        positives = features.step.positives.to(features.device)
-        sides = {"images": (logits, positives), "texts": (logits.T, positives.T)}
-        return torch.stack([self._info_nce(*sides[side]) for side, _ in self._sides]).mean()
+        rankings = self._against_teacher(features) if self._is_taught else self._within_step(features)
+        hits = [one.positives.gather(1, one.logits.argmax(1, keepdim=True)) for one in rankings]
+        features.log("accuracy", torch.cat(hits).float().mean())
+        return torch.stack([self._info_nce(*one) for one in rankings]).mean()
 
-    def _against_teacher(self, features: Features) -> Tensor:
+    def _within_step(self, features: Features) -> list[Ranking]:
+        logits, positives = self.similarities(features), features.step.positives.to(features.device)
+        sides = {"images": Ranking(logits, positives), "texts": Ranking(logits.T, positives.T)}
+        return [sides[side] for side, _ in self._sides]
+
+    def _against_teacher(self, features: Features) -> list[Ranking]:
         step, queue = features.step, Queue(self.run_state, self.queue_size)
         student = {"images": features.step_image_embeds, "texts": features.step_text_embeds}
         teacher = features.step_tables | {"images.keys": step.image_keys, "texts.keys": step.text_keys}
         known = queue.behind(teacher)
-        terms = []
+        rankings = []
         for side, other in self._sides:
             positives = held_for(teacher[f"{side}.keys"], known[f"{side}.keys"], known[f"{other}.keys"])
             with torch.no_grad():
                 opinion = self.compare(teacher[side], known[other]).softmax(1) if self.alpha else None
             logits = self.compare(student[side], known[other])
-            terms.append(self._info_nce(logits, positives.to(features.device), opinion))
+            rankings.append(Ranking(logits, positives.to(features.device), opinion))
         if features.ends_step:
             queue.keep(known)
-        return torch.stack(terms).mean()
+        return rankings
 
-    def _info_nce(self, logits: Tensor, positives: Tensor, opinion: Tensor | None = None) -> Tensor:
+    def _info_nce(self, logits: Tensor, positives: Tensor, opinion: Tensor | None) -> Tensor:
         targets = positives / positives.sum(1, keepdim=True)
         if opinion is not None:
             grown = int(self.run_state["step"]) / self.alpha_warmup_steps if self.alpha_warmup_steps else 1

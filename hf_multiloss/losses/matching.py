@@ -28,6 +28,7 @@ class MatchingLoss(Loss):
         logits, rows = features.matches(images, texts)
         labels = features.step.positives[images[rows], texts[rows]].long().to(features.device)
         losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)
+        features.log("accuracy", features.mean(logits.argmax(1) == labels, over=len(images)))
         return features.mean(losses, over=len(images))
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.sampling import without_images
 from hf_multiloss.models.linear import Linear
 from hf_multiloss.models.opening import check_nothing_is_missing, model_type, opening
 from hf_multiloss.models.text import EncodedImages
@@ -85,16 +86,16 @@ class MultiLossModel(PreTrainedModel):
             getattr(self, part, None) is not None and part not in record["untrained"] for part in parts
         )
 
-    def set_losses(self, losses: Mapping[str, Loss], task: str | None = None) -> None:
+    def set_losses(self, losses: Mapping[str, Loss], task: str | None = None, records: Any = ()) -> None:
         """Attaches the losses, and builds the parts that those with a positive weight need.
 
         `task` chooses the stock layout that BLIP is saved in. By default it stays as it is, except that a
-        retriever with a language-modelling loss becomes a captioner.
+        retriever with a language-modelling loss becomes a captioner. `records` go to each loss's `set_up`.
         """
         for name, loss in losses.items():
             if isinstance(loss, Loss) and loss.weight > 0:
                 self._check_parts(name, loss.parts - {"vision_model"})
-        self.losses.replace(losses)
+        self.losses.replace(losses, self._widths()[2], partial(without_images, records))
         wanted = self._arrange_for(task)
         used, record = self._used_parts(), self.config.multiloss
         missing = {part for part in used | wanted if getattr(self, part) is None}

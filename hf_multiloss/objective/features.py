@@ -12,6 +12,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from hf_multiloss.data.collator import class_numbers
+from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.objective.gradients import with_gradient_of
 from hf_multiloss.objective.stand_ins import standing_in
@@ -68,6 +69,7 @@ class Features:
         self.device = batch["input_ids"].device
         self.for_whole_step = False  # whether the loss now running declared `whole_step`
         self.step_tables: dict[str, Tensor] = {}
+        self.logged: dict[str, Tensor] = {}
         self._towers = cast(FusedTowers, towers)  # a model refuses the losses whose parts it lacks
         self._place = place
         self._given_images = images
@@ -193,6 +195,18 @@ class Features:
             raise TypeError("A loss with `whole_step = True` sees the whole step: use `values.mean()`.")
         count = self.step.counts[over] if isinstance(over, str) else over / self.step.share_of_pairs
         return values.float().sum() * (1 / count if self._place.pairs else 0.0)
+
+    def field(self, name: str, default: Any = None) -> list[Any]:
+        """(images,) each record's value of a field of your own. Without a default, all must have it."""
+        records = self.batch.get("fields") or [{}] * len(self.batch["pixel_values"])
+        values = [default if (value := record.get(name)) is None else value for record in records]
+        if any(value is None for value in values):
+            raise InputError(f'A loss reads the field "{name}", which a record lacks.')
+        return values
+
+    def log(self, name: str, value: Tensor) -> None:
+        """Logs it as `<loss>_<name>`. Compute it as the loss's own value, and in every call."""
+        self.logged[name] = value.detach().float()
 
     def generator(self, purpose: str) -> torch.Generator:
         """A CPU generator that gives the same numbers in all of the step's micro-batches."""

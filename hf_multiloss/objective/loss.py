@@ -1,8 +1,8 @@
 """The base of all losses."""
 
 import math
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -27,7 +27,7 @@ class Loss(nn.Module):
     """
 
     parts: ClassVar[frozenset[str]] = EMBEDDING_PARTS
-    whole_step: ClassVar[bool] = False
+    whole_step: bool = False
 
     def __init__(self, weight: float = 1.0) -> None:
         super().__init__()
@@ -36,6 +36,12 @@ class Loss(nn.Module):
 
     def forward(self, features: Features) -> Tensor:
         raise NotImplementedError
+
+    def set_up(self, embedding_width: int, records: Iterable[Mapping[str, Any]]) -> None:
+        """Called when it is attached: the place for parameters whose shape depends on the model or the data.
+
+        `records` are the training records, perhaps without their images. Without a trainer there are none.
+        """
 
     def start_step(self, model: Towers) -> None:
         """Called once before each training step, in every process."""

@@ -1,6 +1,6 @@
 """The weighted sum of a model's losses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ class MultiLossOutput(ModelOutput):
 
     loss: Tensor | None = None  # the weighted sum
     losses: dict[str, Tensor] | None = None  # unweighted, with gradient
+    logs: dict[str, Tensor] | None = None  # what the losses log, such as `itm_accuracy`
     embeddings: dict[str, Tensor] | None = None  # of a first pass
 
 
@@ -54,7 +55,9 @@ class Objective(nn.ModuleDict):
     def looks_across_step(self) -> bool:
         return any(loss.whole_step for loss in self.active.values())
 
-    def replace(self, losses: Mapping[str, Loss]) -> None:
+    def replace(
+        self, losses: Mapping[str, Loss], embedding_width: int, records: Callable[[], Iterable]
+    ) -> None:
         """Makes these the losses. Each takes up the state kept under its name; other state stays kept."""
         for name, loss in losses.items():
             if not isinstance(loss, Loss):
@@ -68,6 +71,7 @@ class Objective(nn.ModuleDict):
         self.clear()
         for name, loss in losses.items():
             if loss.weight > 0:
+                loss.set_up(embedding_width, records())
                 if name in kept and loss is not previous[name]:
                     loss.restore(kept[name])
                 self[name] = loss
@@ -105,13 +109,21 @@ class Objective(nn.ModuleDict):
             for name, rows in self._rows_for_step(features).items():
                 place.step.share(name, [rows])
         tables = _by_first_name(place.step.embeddings)
+        logs: dict[str, Tensor] = {}
         values, part_of_whole = {}, place.step.share_of_pairs / len(place.step.spans)
         for name, loss in active.items():
             features.for_whole_step = loss.whole_step
             features.step_tables = tables.get(name, {})
-            values[name] = loss(features) * (part_of_whole if loss.whole_step else 1)
+            features.logged = {}
+            value, share = loss(features), part_of_whole if loss.whole_step else 1
+            if not isinstance(value, Tensor) or value.ndim:
+                raise InputError(
+                    f'The loss "{name}" must return one number, such as `features.mean(values)`.'
+                )
+            values[name] = value * share
+            logs |= {f"{name}_{key}": figure * share for key, figure in features.logged.items()}
         total = torch.stack([active[name].weight * value for name, value in values.items()]).sum()
-        return MultiLossOutput(loss=total, losses=values)
+        return MultiLossOutput(loss=total, losses=values, logs=logs)
 
     @torch.no_grad()
     def _rows_for_step(self, features: Features) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
-"""Running a model with other values for some of its weights."""
+"""Running a model without touching it: with other values for its weights, or with its state put back."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -18,5 +19,19 @@ def standing_in(model: Any, weights: Mapping[str, Tensor]) -> Iterator[None]:
             path, _, attribute = name.rpartition(".")
             attributes = vars(model.get_submodule(path))
             attributes[attribute] = value
-            undo.callback(attributes.pop, attribute)
+            undo.callback(attributes.pop, attribute, None)  # a shared module comes up under several names
         yield
+
+
+@contextmanager
+def leaving_no_trace(model: Any) -> Iterator[None]:
+    """Puts back what a training pass may change: buffers, the losses' run state and the random state."""
+    buffers, run_state = [buffer.clone() for buffer in model.buffers()], model.losses.run_state
+    device = model.device
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        model.losses.load_run_state(run_state)
+        for buffer, before in zip(model.buffers(), buffers, strict=True):
+            buffer.detach().copy_(before)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from hf_multiloss.data.tokens import pad
 from hf_multiloss.objective.processes import gather_rounds, sum_over_processes
 
-Batch = Mapping[str, Tensor]
+Batch = Mapping[str, Any]
 
 
 class Pair(NamedTuple):

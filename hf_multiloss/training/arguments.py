@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers import TrainingArguments
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.objective.processes import from_all_processes
 from hf_multiloss.training import sharding
+from hf_multiloss.training.balancing import BALANCERS
 from hf_multiloss.training.hardware import choose_precision
 from hf_multiloss.training.presets import parse_weights
 from hf_multiloss.training.unsupported import refuse_unsupported
+from hf_multiloss.training.weight_schedule import Point, parse_schedule
 
 LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 5e-4
 VISION_LEARNING_RATE = 1e-5  # the rate at which BLIP's authors fine-tune their base model
@@ -39,6 +43,7 @@ POSITIVE = (
     "lora_alpha",
     "max_texts_per_image",
     "memory_limit_gb",
+    "normalize_scale",
 )
 
 
@@ -58,6 +63,15 @@ class MultiLossArguments(TrainingArguments):
     output_dir: str = flag(None, "The run's folder. By default a fresh one under runs/.")
 
     loss_weights: str | None = flag(None, "Such as lm=1,itc=0.5,itm=0.5. A loss left out is off.")
+    losses: dict | str | None = flag(None, "Any loss's options, or more losses: in YAML, or here as JSON.")
+    loss_schedule: str | None = flag(None, "Weights to move towards by a step, such as itm=1@200,itc=0@80%%.")
+    loss_balancing: str = flag(
+        "fixed", "fixed, gradient (so that no loss dominates) or uncertainty (learned)."
+    )
+    monitor_steps: int | None = flag(None, "Steps between measurements of each loss's gradient. 0 for none.")
+    normalize_loss: bool = flag(False, "Divide the gradient by the step's total loss.")
+    normalize_scale: float = flag(0.1, "The total that normalize_loss scales to.")
+    write_report: bool = flag(True, "Write report.html at the end of the run.")
     temperature: float | None = flag(None, "Of the preset's ITC or sigmoid loss.")
     learn_temperature: bool | None = switch(
         "Train the temperature. By default on, except for a dual encoder."
@@ -170,10 +184,19 @@ class MultiLossArguments(TrainingArguments):
         """Decides which records are used, their order and their augmentation."""
         return self.seed if self.data_seed is None else self.data_seed
 
+    @property
+    def weight_points(self) -> dict[str, list[Point]]:
+        return parse_schedule(self.loss_schedule)
+
     def say(self, message: str) -> None:
         """Prints once, however many processes there are."""
         if self.process_index == 0:
             print(message, flush=True)
+
+    def warn(self, message: str) -> None:
+        """One line, above any progress bar."""
+        if self.process_index == 0:
+            tqdm.write(f"warning: {message}", file=sys.stderr)
 
     def choose_learning_rates(self, with_lora: bool) -> None:
         rate, vision_rate = self.requested_rates
@@ -186,6 +209,17 @@ class MultiLossArguments(TrainingArguments):
     def _check_values(self) -> None:
         if self.loss_weights is not None:
             parse_weights(self.loss_weights)
+        parse_schedule(self.loss_schedule)
+        if self.loss_balancing not in BALANCERS:
+            raise InputError(
+                f'--loss_balancing is "{self.loss_balancing}". Choose from {", ".join(BALANCERS)}.'
+            )
+        if self.loss_balancing == "gradient" and self.monitor_steps == 0:
+            raise InputError("--loss_balancing gradient needs the monitor. Leave --monitor_steps 0 out.")
+        if self.loss_balancing == "uncertainty" and self.normalize_loss:
+            raise InputError(
+                "--normalize_loss would undo the scale that --loss_balancing uncertainty learns. Give one."
+            )
         for name in POSITIVE:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"--{name} is {value}. Give a positive number.")
@@ -195,6 +229,7 @@ class MultiLossArguments(TrainingArguments):
             "head_learning_rate",
             "head_warmup_steps",
             "rerank_top_k",
+            "monitor_steps",
         ):
             if not (getattr(self, name) or 0) >= 0:
                 raise InputError(f"--{name} is {getattr(self, name)}. It cannot be negative.")

@@ -82,7 +82,7 @@ def run_evaluation(
             log.count_step(places[0].step.counts["pairs"])
             for batch, place in zip(batches, places, strict=True):
                 inputs = send_to_device(batch, args.device)
-                log.add(model(**inputs, place=place).losses)
+                log.add(model(**inputs, place=place))
                 images = EncodedImages(inputs["image_states"])
                 found.append(evaluator.predict(inputs, images, place) if predicts and place.pairs else None)
                 on_batch()

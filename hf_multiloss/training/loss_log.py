@@ -1,6 +1,6 @@
-"""Running means of each loss."""
+"""Running means of each loss, and of what it logs."""
 
-from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,17 +20,18 @@ class LossLog:
         self._step_weight = weight
         self._total_weight += weight
 
-    def add(self, losses: Mapping[str, Tensor]) -> None:
-        """Adds one micro-batch's parts of the step's losses."""
-        for name, value in losses.items():
+    def add(self, output: Any) -> None:
+        """Adds one micro-batch's parts of the step's figures."""
+        losses = {f"loss_{name}": value for name, value in output.losses.items()}
+        for name, value in (losses | output.logs).items():
             self._sums[name] = self._sums.get(name, 0) + self._step_weight * value.detach()
 
     def take_means(self) -> dict[str, float]:
-        """`loss_<name>` since the last call. Runs one all-reduce."""
+        """Since the last call. Runs one all-reduce."""
         if not self._sums or not self._total_weight:
             return {}
         sums = torch.stack(list(self._sums.values()))
         means = sum_over_processes(sums) / self._total_weight
-        named = {f"loss_{name}": mean for name, mean in zip(self._sums, means.tolist(), strict=True)}
+        named = dict(zip(self._sums, means.tolist(), strict=True))
         self._sums, self._total_weight = {}, 0
         return named

@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_leaves
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.records import TextKind
 from hf_multiloss.data.sampling import Records, without_images
+from hf_multiloss.objective.gram import SKETCH_SIZE
 from hf_multiloss.objective.processes import from_all_processes
+from hf_multiloss.objective.stand_ins import leaving_no_trace
 from hf_multiloss.objective.step import Step
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware import autocast, free_device_bytes
@@ -52,27 +54,31 @@ class PeakMemory(TorchDispatchMode):
 
 def state_bytes(model: Any, processes: int = 1, stage: int = 0, offload: bool = False) -> float:
     """What one process holds all the time: fp32 weights, gradients and AdamW's two moments."""
-    weights = 4 * sum(weight.numel() for weight in model.parameters())
-    trained = 4 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    weights, trained = _weight_bytes(model)
     if not stage:
         return weights + trained * (3 + (processes > 1))  # DDP copies the gradients into its buckets
     optimizer = 0 if offload else 3 * trained / processes  # ZeRO keeps a master copy beside the moments
     return weights / (processes if stage == 3 else 1) + trained / (processes if stage > 1 else 1) + optimizer
 
 
+def monitor_bytes(model: Any, stage: int = 0) -> float:
+    """What a measurement needs beyond a step: its sketches, and whole what ZeRO holds only in shards."""
+    weights, trained = _weight_bytes(model)
+    sketches = min(4 * SKETCH_SIZE, trained) * (2 * len(model.losses.active) + 2)
+    return sketches + trained * (stage > 1) + weights * (stage == 3)
+
+
 def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpointing: bool) -> float:
     """The peak of one forward and backward pass above `state_bytes`. It leaves the model as it was."""
     was_training, was_checkpointing = model.training, model.is_activation_checkpointing
-    buffers = [buffer.clone() for buffer in model.buffers()]
-    run_state = model.losses.run_state
     place = Step([batch], seed=0).places[0]
     if checkpointing and not was_checkpointing:
         model.activation_checkpointing_enable()
     try:
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-        model.losses.load_run_state({})
-        with PeakMemory() as memory:
+        with leaving_no_trace(model), PeakMemory() as memory:
+            model.losses.load_run_state({})
             model.losses.start_step(model)  # so that a teacher counts
             with autocast(model.device, precision):
                 loss = model.train()(**send_to_device(batch, model.device), place=place).loss
@@ -82,11 +88,8 @@ def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpoi
         return math.inf
     finally:
         model.train(was_training).zero_grad()
-        model.losses.load_run_state(run_state)
         if not was_checkpointing:
             model.activation_checkpointing_disable()
-        for buffer, before in zip(model.buffers(), buffers, strict=True):
-            buffer.copy_(before)
 
 
 def fit_to_memory(
@@ -98,6 +101,8 @@ def fit_to_memory(
         return None
     offload = bool(args.deepspeed_plugin and args.deepspeed_plugin.hf_ds_config.is_offload())
     state = state_bytes(model, args.world_size, zero_stage(args), offload)
+    if args.monitor_steps != 0 and len(model.losses.active) > 1:
+        state += monitor_bytes(model, zero_stage(args))
     asked = Plan(args.per_device_train_batch_size, bool(args.activation_checkpointing))
     heaviest = _heaviest(records, kind, asked.batch_size, args.max_texts_per_image)
     needed = state / USABLE_SHARE
@@ -116,6 +121,12 @@ def fit_to_memory(
         "--freeze_vision, a smaller --image_size, --max_texts_per_image 1, or ZeRO offload with "
         "accelerate_configs/zero2_offload.yaml. --memory_limit_gb overrides the free memory."
     )
+
+
+def _weight_bytes(model: Any) -> tuple[int, int]:
+    """Of all weights, and of those that train."""
+    sizes = [(4 * weight.numel(), weight.requires_grad) for weight in model.parameters()]
+    return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
 
 
 def _plans(asked: Plan, args: MultiLossArguments) -> Iterator[Plan]:

@@ -68,7 +68,11 @@ def attach_losses(
         use_cpu_threads(args.cpu_threads)
     set_seed(args.seed)  # before heads and adapters are made
     model.float()  # AdamW on half-precision weights gives NaN; autocast does the rest
-    model.set_losses(chosen, task)
+    model.set_losses(chosen, task, data.records or ())
+    if unknown := args.weight_points.keys() - model.losses.active.keys():
+        raise InputError(
+            f'--loss_schedule names "{min(unknown)}", which is not on. Give it a weight in --loss_weights.'
+        )
 
 
 def choose_what_trains(

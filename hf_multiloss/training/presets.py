@@ -11,6 +11,7 @@ from hf_multiloss.losses.matching import MatchingLoss
 from hf_multiloss.losses.sigmoid import SigmoidLoss
 from hf_multiloss.models.dual_encoder import NO_FUSION
 from hf_multiloss.objective.loss import Loss, check_weights
+from hf_multiloss.training.loss_options import make_loss, read_options
 
 # Those of weight 0 are there for --loss_weights to turn on.
 PRESETS = {
@@ -66,15 +67,21 @@ def check_task(name: str) -> str:
 def _preset(name: str, args: Any) -> dict[str, Loss]:
     temperature = _given({flag: getattr(args, flag) for flag in ("temperature", "learn_temperature")})
     contrast = temperature | _given({flag: getattr(args, f"itc_{flag}") for flag in ITC_FLAGS})
-    makers = {
-        "lm": lambda weight: LanguageModelingLoss(weight, args.label_smoothing_factor),
-        "itc": lambda weight: ContrastiveLoss(weight, **contrast),
-        "itm": MatchingLoss,
-        "sigmoid": lambda weight: SigmoidLoss(weight, **temperature),
-        "contrastive": lambda weight: ContrastiveLoss(weight, **DUAL_ENCODER_CONTRAST | contrast),
-        "classification": ClassificationLoss,
+    known: dict[str, tuple[Any, dict[str, Any]]] = {
+        "lm": (LanguageModelingLoss, {"label_smoothing": args.label_smoothing_factor}),
+        "itc": (ContrastiveLoss, contrast),
+        "itm": (MatchingLoss, {}),
+        "sigmoid": (SigmoidLoss, temperature),
+        "contrastive": (ContrastiveLoss, DUAL_ENCODER_CONTRAST | contrast),
+        "classification": (ClassificationLoss, {}),
     }
-    return {loss: makers[loss](weight) for loss, weight in PRESETS[check_task(name)].items()}
+    weights, given = PRESETS[check_task(name)], read_options(args.losses)
+    made = {}
+    for loss in weights | given:
+        own = given.get(loss, {})
+        kind, options = known[loss] if loss in weights and "class" not in own else (None, {})
+        made[loss] = make_loss(loss, kind, options | _given({"weight": weights.get(loss)}) | own)
+    return made
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

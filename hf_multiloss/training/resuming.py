@@ -40,6 +40,7 @@ class RunFacts:
                 for option, value in vars(loss).items()
                 if option in inspect.signature(type(loss)).parameters and isinstance(value, str | int | float)
             },
+            **{name: getattr(args, name) for name in ("loss_schedule", "loss_balancing", "normalize_loss")},
             "prompt": model.config.multiloss["prompt"],
             "task": model.task,
             "the classes' hash": stable_key(*model.classes),

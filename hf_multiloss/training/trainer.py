@@ -1,7 +1,6 @@
 """`Trainer` for losses that are defined on the whole optimizer step."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,21 +8,18 @@ from typing import Any
 import torch
 from peft import LoraConfig
 from torch import nn
-from transformers import EvalPrediction
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.trainer_utils import TrainOutput
 
 from hf_multiloss.data.keys import stable_key
-from hf_multiloss.data.sampling import Records, StepSampler, without_images
 from hf_multiloss.data.streams import is_stream
-from hf_multiloss.evaluation.retrieval import RERANKED
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.objective.loss import Loss
+from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training import run_folder, sharding
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.bad_records import BadRecords, BrokenRecords, CarefulCollator
+from hf_multiloss.training.bad_records import BadRecords, BrokenRecords
 from hf_multiloss.training.batches import StepLoader, place_in_step, stream_sampler, training_sampler
 from hf_multiloss.training.copying import ModelCopier
-from hf_multiloss.training.evaluating import evaluator_for, run_evaluation
 from hf_multiloss.training.guard import StepGuard
 from hf_multiloss.training.hardware import autocast
 from hf_multiloss.training.loss_log import LossLog
@@ -38,16 +34,13 @@ from hf_multiloss.training.preparing import (
     prepare_collator,
 )
 from hf_multiloss.training.resuming import FindBestCheckpoint, RunFacts
-from hf_multiloss.training.run_data import RunData, evaluation_records
-from hf_multiloss.training.saving import SavingTrainer
+from hf_multiloss.training.run_data import RunData
 from hf_multiloss.training.schedule import head_reach
-from hf_multiloss.training.texts import longest_target, read_texts
-
-# ITC and ITM depend on how many pairs they compare, so evaluation fixes that whatever the batch size.
-RECORDS_PER_EVALUATION_STEP = 32
+from hf_multiloss.training.scoring import ScoringTrainer
+from hf_multiloss.training.steering import Steering
 
 
-class MultiLossTrainer(SavingTrainer):
+class MultiLossTrainer(ScoringTrainer):
     """Trains a `MultiLossBlip` or a `DualEncoder` on records. Other arguments are those of `Trainer`.
 
     Args:
@@ -59,8 +52,6 @@ class MultiLossTrainer(SavingTrainer):
     """
 
     train_dataset: Any
-    eval_dataset: Any
-    optimizer: Any
 
     def __init__(
         self,
@@ -101,7 +92,9 @@ class MultiLossTrainer(SavingTrainer):
         self._guard = StepGuard(self.accelerator)
         self.add_callback(self._guard)
         self._loss_log, self._bad_records, self._step_counts = LossLog(), BadRecords(args), True
-        self._evaluations: dict[int | None, EvalLoopOutput] = {}
+        self._evaluations = {}
+        self._steering = Steering(model, args, self._unsharded_model)
+        self.add_callback(self._steering)
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
@@ -126,7 +119,7 @@ class MultiLossTrainer(SavingTrainer):
         self._evaluations.clear()
         try:
             with self._guard.watching():
-                return super().train(str(checkpoint) if checkpoint else None, *args, **options)
+                output = super().train(str(checkpoint) if checkpoint else None, *args, **options)
         except BrokenRecords as error:
             if self.state.global_step == 0 or self.args.save_strategy == "no":
                 raise
@@ -135,30 +128,15 @@ class MultiLossTrainer(SavingTrainer):
             raise BrokenRecords(f"{error}\n{saved}") from None
         finally:
             self.remove_callback(FindBestCheckpoint)
+        if self.args.write_report and self.args.should_save:
+            write_report([folder], folder / "report.html", self.state.log_history)
+        return output
 
     def get_train_dataloader(self) -> StepLoader:
         records, sampler = self.train_dataset, training_sampler
         if is_stream(records):
             records, sampler = self._data.records, stream_sampler  # type: ignore[assignment]
         return self._loader(records, sampler(self.train_dataset, self.args), keeps_places=False)
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> StepLoader:
-        if isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset[eval_dataset]
-        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> StepLoader:
-        args, records = self.args, evaluation_records(test_dataset)
-        texts = read_texts(without_images(records), self._plain_model.task, check_files=False)
-        longest_target(self._plain_model, self.processing_class, texts)  # so that all processes raise alike
-        sampler = StepSampler(
-            len(records),
-            RECORDS_PER_EVALUATION_STEP,
-            args.per_device_eval_batch_size,
-            args.process_index,
-            args.world_size,
-        )
-        return self._loader(records, sampler, keeps_places=True)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -196,6 +174,7 @@ class MultiLossTrainer(SavingTrainer):
         )
         self._loss_log.count_step(self._step_counts)
         placed = [batch | {"place": place} for batch, place in zip(batches, places, strict=True)]
+        self._steering.begin_step(self.model_wrapped, placed, self.state)
         return placed, places[0].step.counts["pairs"]
 
     def compute_loss(
@@ -206,10 +185,10 @@ class MultiLossTrainer(SavingTrainer):
         num_items_in_batch: Any = None,
     ) -> Any:
         output = model(**inputs)
-        self._loss_log.add(output.losses)
+        self._loss_log.add(output)
         self._guard.add(output.losses)
         # The processes' parts add up to the loss, but Trainer averages their gradients and logs.
-        loss = output.loss * (self.args.world_size * self._step_counts)
+        loss = self._steering.total(output) * (self.args.world_size * self._step_counts)
         return (loss, output) if return_outputs else loss
 
     def floating_point_ops(self, inputs: Any) -> int:
@@ -217,72 +196,7 @@ class MultiLossTrainer(SavingTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs = {"loss": logs["loss"], **self._loss_log.take_means(), **logs}
+            logs = {"loss": logs["loss"], **self._loss_log.take_means(), **logs, **self._steering.logs}
         if self._bad_records.skipped and ("loss" in logs or "train_loss" in logs):
             logs["skipped_records"] = self._bad_records.skipped
         super().log(logs, start_time)
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> EvalLoopOutput:
-        """Each loss, and the task's metrics. The predictions are texts, one for each of `cases`."""
-        args = self.args
-        if hasattr(self.optimizer, "eval"):  # a schedule-free optimizer swaps its averaged weights in
-            self.optimizer.eval()
-        # Processes write texts of unequal length, so under ZeRO-3 they could not gather weights together.
-        is_sharded = sharding.zero_stage(args) == 3
-        model = self._copier.copy(args.device) if self._copier and is_sharded else self.model
-        self.callback_handler.eval_dataloader = dataloader
-        on_batch = partial(self.callback_handler.on_prediction_step, args, self.state, self.control)
-        evaluator = evaluator_for(model, self.processing_class, dataloader.records, args, self._reranks_now())
-        bad_records = BadRecords(args)
-        metrics, texts = run_evaluation(evaluator, dataloader, args, bad_records, on_batch)
-        metrics |= {"blanked_images": bad_records.skipped} if bad_records.skipped else {}
-        references = [case["references"] for case in evaluator.cases()]
-        if texts and self.compute_metrics is not None:
-            metrics |= self.compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
-        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
-        output = EvalLoopOutput(texts, references, named, len(references))  # type: ignore[arg-type]
-        is_whole = self._reranks_now() or not (model.task == "retrieval" and model.is_trained("itm_head"))
-        if self.is_in_train and dataloader.records is self.eval_dataset and is_whole:
-            self._evaluations[self.state.global_step] = output
-        self._prefer_the_later_of_equals(named)
-        return output
-
-    def final_evaluation(self) -> Any:
-        """Predictions and metrics of the model that training ended with, reused if training made them."""
-        state = self.state
-        took_best = self.args.load_best_model_at_end and state.best_model_checkpoint
-        known = self._evaluations.get(state.best_global_step if took_best else state.global_step)
-        return known or self.predict(self.eval_dataset, metric_key_prefix="eval")
-
-    def cases(self, records: Records) -> list[dict[str, Any]]:
-        """What each prediction of `predict(records)` is about: its image, any question, its references."""
-        return evaluator_for(
-            self._plain_model, self.processing_class, evaluation_records(records), self.args
-        ).cases()
-
-    def _loader(self, records: Records, sampler: Any, keeps_places: bool) -> StepLoader:
-        collator = CarefulCollator.of(self.data_collator, self._plain_model, records, keeps_places)
-        return StepLoader(records, sampler, collator, self.args)
-
-    def _reranks_now(self) -> bool:
-        """It is slow, so not in training unless it picks the best model, and not with a random head."""
-        if self._plain_model.task != "retrieval":
-            return False
-        if self.is_in_train:
-            return RERANKED in str(self.args.metric_for_best_model)
-        return self.state.global_step > 0 or "itm_head" not in self._plain_model.new_parts
-
-    def _prefer_the_later_of_equals(self, metrics: dict[str, float]) -> None:
-        """Trainer keeps the earlier one, which throws training away while a score is stuck or perfect."""
-        args, state = self.args, self.state
-        if self.is_in_train and args.load_best_model_at_end and args.save_strategy != "best":
-            name = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
-            if name in metrics and metrics[name] == state.best_metric:
-                state.best_global_step = state.global_step

@@ -10,7 +10,14 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from hf_multiloss import ContrastiveLoss, Loss, MatchingLoss, SigmoidLoss, TrainingStopped
+from hf_multiloss import (
+    ConceptAlignmentLoss,
+    ContrastiveLoss,
+    Loss,
+    MatchingLoss,
+    SigmoidLoss,
+    TrainingStopped,
+)
 from tests.tiny import Stream, labelled, questions, records, three_losses, tiny, tiny_dual, trainer_for
 
 STEP = 6  # of 14 records: the last step of an epoch has 2, so some process is left with nothing
@@ -18,7 +25,7 @@ TRAINING, VALIDATION = 14, 7
 
 
 class UsersLoss(Loss):
-    """Has parameters, and looks only at its own micro-batch."""
+    """Has parameters and a field of its own, and looks only at its own micro-batch."""
 
     def __init__(self, weight):
         super().__init__(weight)
@@ -27,23 +34,30 @@ class UsersLoss(Loss):
 
     def forward(self, features):
         images = self.mix(features.image_embeds)[features.image_of_text]
-        return features.mean((images - features.text_embeds).square().sum(-1))
+        trust = images.new_tensor(features.field("trust"))[features.image_of_text]
+        return features.mean(trust * (images - features.text_embeds).square().sum(-1))
 
 
 class Overflow(Loss):
     """Zero, but its gradient is infinite in the last process's third step."""
 
-    calls = 0
+    def start_step(self, model):
+        self.run_state["steps"] = self.run_state.get("steps", torch.tensor(0)) + 1
 
     def forward(self, features):
-        self.calls += 1
         embeds = features.text_embeds.clone()
-        if self.calls == 3 and int(os.environ.get("RANK", 0)) == features.step.processes - 1:
+        if self.run_state["steps"] == 3 and int(os.environ.get("RANK", 0)) == features.step.processes - 1:
             embeds.register_hook(lambda gradient: gradient + torch.inf)
         return features.mean(0 * embeds.sum(-1))
 
 
 DATA = {"caption": records, "retrieval": records, "vqa": questions, "dual_encoder": labelled}
+
+
+def with_fields(data):
+    return [
+        one | {"trust": n % 3 / 2, "concepts": one["captions"][0].split()[:2]} for n, one in enumerate(data)
+    ]
 
 
 def losses_of(task):
@@ -77,7 +91,8 @@ def build(
         options["lora_target_modules"] = ["query"] if options.get("freeze_vision") else ["qkv", "value"]
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # Accelerate leaves it set for the next trainer
     start = options.pop("start", None) or (tiny_dual() if task == "dual_encoder" else tiny(dropout=dropout))
-    losses = losses or (losses_of(task) | {"mine": UsersLoss(0.2)} if users_loss else losses_of(task))
+    extra = {"mine": UsersLoss(0.2), "concepts": ConceptAlignmentLoss(0.1)} if users_loss else {}
+    losses = losses or (losses_of(task) | extra if extra else losses_of(task))
     batch = STEP // processes // rounds
     settings = {
         "per_device_train_batch_size": batch,
@@ -90,6 +105,7 @@ def build(
         "warmup_steps": 0,
         "head_warmup_steps": 2,
         "logging_steps": 1,
+        "monitor_steps": 3,
         "save_strategy": "steps",
         "save_steps": 2,
         "save_total_limit": None,
@@ -98,6 +114,8 @@ def build(
         **{"retrieval": {"rerank_top_k": 3}, "dual_encoder": {}}.get(task, {"max_new_tokens": 5}),
     }
     data = [options.pop("data", None) or DATA[task](TRAINING), DATA[task](VALIDATION, seed=1)]
+    if users_loss:
+        data = [with_fields(one) for one in data]
     if stream:
         data[0] = Stream(data[0])
     trainer = trainer_for(folder, *data, losses, start, task, **(settings | options))
@@ -107,7 +125,8 @@ def build(
 
 def train(folder, resume=None, **scenario):
     trainer = build(folder, **scenario)
-    before = trainer.predict(DATA[scenario.get("task", "caption")](35, seed=2))
+    others = DATA[scenario.get("task", "caption")](35, seed=2)
+    before = trainer.predict(with_fields(others) if scenario.get("users_loss") else others)
     trainer.train(resume)
     trainer.save_model()
     after = trainer.predict(trainer.eval_dataset)
@@ -135,9 +154,8 @@ def overflow(folder, **scenario):
     from hf_multiloss.training import arguments
 
     choose, arguments.choose_precision = arguments.choose_precision, lambda *_: "fp16"
-    trainer = build(
-        folder, losses=three_losses() | {"x": Overflow()}, save_steps=1, eval_strategy="no", **scenario
-    )
+    options = {"save_steps": 1, "eval_strategy": "no", "monitor_steps": 2}
+    trainer = build(folder, losses=three_losses() | {"x": Overflow()}, **options, **scenario)
     arguments.choose_precision = choose
     if not trainer.is_deepspeed_enabled:
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**8)

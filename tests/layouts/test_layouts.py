@@ -55,6 +55,9 @@ LAYOUTS += [
     {"task": "dual_encoder", "processes": 3, "zero": 0, "rounds": 1, "activation_checkpointing": True},
     {"task": "dual_encoder", "processes": 2, "zero": 2, "rounds": 1, "use_peft": True},
     {"stream": True, "processes": 2, "zero": 0, "rounds": 3, "dataloader_num_workers": 2},
+    {"processes": 2, "zero": 3, "rounds": 3, "loss_balancing": "gradient", "normalize_loss": True},
+    {"processes": 2, "zero": 0, "rounds": 1, "loss_schedule": "itm=40@50%", "normalize_loss": True},
+    {"processes": 3, "zero": 2, "rounds": 2, "loss_balancing": "uncertainty"},
 ]
 BROKEN = {
     "stops": {"processes": 2, "save_steps": 100},
@@ -92,7 +95,13 @@ def runs(tmp_path_factory):
 
 
 def figures(entry):
-    return {name: value for name, value in entry.items() if not name.endswith(("runtime", "second", "epoch"))}
+    others = entry.keys() - cosines(entry)
+    return {name: entry[name] for name in others if not name.endswith(("runtime", "second", "epoch"))}
+
+
+def cosines(entry):
+    """They are often near zero, so their error counts against 1."""
+    return {name: value for name, value in entry.items() if name.startswith("cosine_")}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=name_of)
@@ -100,7 +109,16 @@ def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
     folder = runs(layout["processes"]) / name_of(layout)
     same = {
         name: layout[name]
-        for name in (*WHAT_IS_TRAINED, "task", "stream", "loss_weights", "max_texts_per_image")
+        for name in (
+            *WHAT_IS_TRAINED,
+            "task",
+            "stream",
+            "loss_balancing",
+            "loss_schedule",
+            "normalize_loss",
+            "loss_weights",
+            "max_texts_per_image",
+        )
         if name in layout
     }
     scenarios.build(tmp_path / "start", **same).save_model()
@@ -122,13 +140,14 @@ def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
         logs = ([report["before"][1], report["after"][1], *report["logs"]] for report in (found, expected))
         for mine, theirs in zip(*logs, strict=True):
             assert figures(mine) == pytest.approx(figures(theirs), rel=1e-4)
+            assert cosines(mine) == pytest.approx(cosines(theirs), abs=1e-4)
 
 
 @pytest.mark.parametrize("zero", OVERFLOWS)
 def test_an_fp16_overflow_in_one_process_skips_the_step_in_all(runs, tmp_path, zero):
     folder = runs(2) / f"overflow{zero}"
     steps = [weights(folder / f"checkpoint-{step}") for step in range(1, 6)]
-    scenarios.train(tmp_path)
+    scenarios.train(tmp_path, monitor_steps=2)
 
     assert [torch.equal(*pair) for pair in neighbours(steps)] == [False, True, False, False]
     assert steps[-1].isfinite().all()
@@ -137,6 +156,9 @@ def test_an_fp16_overflow_in_one_process_skips_the_step_in_all(runs, tmp_path, z
         assert (found["types"], found["scales"]) == (["torch.float16"], [256, 256, 128, 128, 128])
         in_fp32 = report_of(tmp_path)["logs"][0]["grad_norm"]
         assert found["logs"][0]["grad_norm"] == pytest.approx(in_fp32, rel=0.02)
+        assert found["logs"][1]["grad_norm_lm"] == pytest.approx(
+            report_of(tmp_path)["logs"][1]["grad_norm_lm"], rel=0.02
+        )
 
 
 def test_an_image_that_breaks_in_one_process_stops_all_with_one_error_and_a_checkpoint(runs):

@@ -1,0 +1,111 @@
+"""What a run's logs say is wrong with its losses. The trainer prints it, and the report lists it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+Entry = Mapping[str, Any]
+
+DOMINANT_RATIO, BALANCED_RATIO = 3.0, 1.5
+OPPOSED_COSINE = -0.2
+# In a row, since one step's gradient is noisy.
+MEASUREMENTS_TO_DOMINATE, MEASUREMENTS_TO_OPPOSE = 2, 3
+# Two of ITM's three rows are negatives, so always saying "no match" scores two thirds.
+ITM_CHANCE, ITM_MARGIN, STEPS_FOR_ITM_TO_START = 2 / 3, 0.02, 50
+
+
+class Finding(NamedTuple):
+    step: int
+    subject: str  # the same for a later finding of the same kind on the same losses
+    text: str
+
+
+def diagnose(log_history: Sequence[Entry]) -> list[Finding]:
+    """Each subject once, at the step where it first held."""
+    measured = [entry for entry in log_history if named("grad_norm_", entry)]
+    first: dict[str, Finding] = {}
+    for finding in [*_dominance(measured), *_opposition(measured), *_chance(log_history)]:
+        first.setdefault(finding.subject, finding)
+    return sorted(first.values())
+
+
+def named(prefix: str, entry: Entry) -> dict[str, float]:
+    """An entry's finite figures of one kind, by the rest of their names."""
+    found = {key.removeprefix(prefix): value for key, value in entry.items() if key.startswith(prefix)}
+    return {
+        name: value
+        for name, value in found.items()
+        if isinstance(value, float | int) and math.isfinite(value)
+    }
+
+
+def norms_after_warmup(entry: Entry) -> dict[str, float]:
+    """As they would be if no new head were held back. Losses without gradient are left out."""
+    reach, norms = named("warmup_", entry), named("grad_norm_", entry)
+    return {
+        name: norm / reach.get(name, 1) for name, norm in norms.items() if norm > 0 and reach.get(name, 1)
+    }
+
+
+def ratio(name: str, norms: Mapping[str, float]) -> float:
+    """To the mean of the others; 0 if there is nothing to compare."""
+    others = [norm for other, norm in norms.items() if other != name]
+    return norms.get(name, 0) / fmean(others) if any(others) else 0.0
+
+
+def damping(norms: Mapping[str, float]) -> dict[str, float]:
+    """Factors of at most 1 under which no norm exceeds `BALANCED_RATIO` times the mean of the others."""
+    damped = dict(norms)
+    for _ in range(200):  # lowering one norm lowers the others' limit, so this closes in from above
+        for name in damped:
+            damped[name] /= max(1, ratio(name, damped) / BALANCED_RATIO)
+    return {name: damped[name] / norm for name, norm in norms.items()}
+
+
+def _dominance(measured: Sequence[Entry]) -> Iterator[Finding]:
+    for window in _windows(measured, MEASUREMENTS_TO_DOMINATE):
+        last = window[-1]
+        for name in named("grad_norm_", last):
+            # Both now and after the warm-up, which lets some losses in late on purpose.
+            now = [ratio(name, named("grad_norm_", entry)) for entry in window]
+            if min(*now, *(ratio(name, norms_after_warmup(entry)) for entry in window)) > DOMINANT_RATIO:
+                factors = damping(norms_after_warmup(last))
+                weights = {loss: one * factors.get(loss, 1) for loss, one in named("weight_", last).items()}
+                flag = ",".join(f"{loss}={weight:.2g}" for loss, weight in weights.items())
+                subject, times = f"{name} dominates", f"{now[-1]:.{int(now[-1] < 10)}f}x"
+                text = f"{subject}: {times} the others; try --loss_weights {flag}"
+                yield Finding(last["step"], subject, text)
+
+
+def _opposition(measured: Sequence[Entry]) -> Iterator[Finding]:
+    for window in _windows(measured, MEASUREMENTS_TO_OPPOSE):
+        for pair in named("cosine_", window[-1]):
+            cosines = [named("cosine_", entry).get(pair, 0) for entry in window]
+            if max(cosines) < OPPOSED_COSINE:
+                subject = f"{pair.replace('_vs_', ' and ')} pull in opposite directions"
+                text = f"{subject}: cosine {fmean(cosines):.2f}; lower the weight of the one you need less"
+                yield Finding(window[-1]["step"], subject, text)
+
+
+def _chance(log_history: Sequence[Entry]) -> Iterator[Finding]:
+    """Judged on the later half of the steps so far, once the head has had its warm-up."""
+    scored = [entry for entry in log_history if "itm_accuracy" in entry and "warmup_itm" not in entry]
+    start, total = 0, 0.0
+    for end, entry in enumerate(scored, start=1):
+        total += entry["itm_accuracy"]
+        while scored[start]["step"] <= entry["step"] / 2:
+            start, total = start + 1, total - scored[start]["itm_accuracy"]
+        accuracy = total / (end - start)
+        has_had_time = entry["step"] - scored[0]["step"] >= STEPS_FOR_ITM_TO_START
+        if has_had_time and accuracy < ITM_CHANCE + ITM_MARGIN:
+            text = (
+                f"itm is at chance: accuracy {accuracy:.2f}, where guessing gives {ITM_CHANCE:.2f}; train "
+                "longer, raise its weight, or leave it out of --loss_weights"
+            )
+            yield Finding(entry["step"], "itm is at chance", text)
+            return
+
+
+def _windows(entries: Sequence[Entry], size: int) -> Iterator[Sequence[Entry]]:
+    return (entries[end - size : end] for end in range(size, len(entries) + 1))

@@ -1,0 +1,124 @@
+"""The part of the trainer that evaluates."""
+
+from functools import partial
+from typing import Any
+
+from peft import PeftModel
+from transformers import EvalPrediction
+from transformers.trainer_utils import EvalLoopOutput
+
+from hf_multiloss.data.sampling import Records, StepSampler, without_images
+from hf_multiloss.evaluation.retrieval import RERANKED
+from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.training import sharding
+from hf_multiloss.training.bad_records import BadRecords, CarefulCollator
+from hf_multiloss.training.batches import StepLoader
+from hf_multiloss.training.evaluating import evaluator_for, run_evaluation
+from hf_multiloss.training.run_data import evaluation_records
+from hf_multiloss.training.saving import SavingTrainer
+from hf_multiloss.training.texts import longest_target, read_texts
+
+# ITC and ITM depend on how many pairs they compare, so evaluation fixes that whatever the batch size.
+RECORDS_PER_EVALUATION_STEP = 32
+
+
+class ScoringTrainer(SavingTrainer):
+    """Whatever the layout, every process gets the same metrics and predictions."""
+
+    eval_dataset: Any
+    optimizer: Any
+    _plain_model: MultiLossModel  # without any adapter's or launcher's wrapper
+    _evaluations: dict[int | None, EvalLoopOutput]  # of this run, by step
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> StepLoader:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> StepLoader:
+        args, records = self.args, evaluation_records(test_dataset)
+        texts = read_texts(without_images(records), self._plain_model.task, check_files=False)
+        longest_target(self._plain_model, self.processing_class, texts)  # so that all processes raise alike
+        sampler = StepSampler(
+            len(records),
+            RECORDS_PER_EVALUATION_STEP,
+            args.per_device_eval_batch_size,
+            args.process_index,
+            args.world_size,
+        )
+        return self._loader(records, sampler, keeps_places=True)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Each loss, and the task's metrics. The predictions are texts, one for each of `cases`."""
+        args = self.args
+        if hasattr(self.optimizer, "eval"):  # a schedule-free optimizer swaps its averaged weights in
+            self.optimizer.eval()
+        model = self._unsharded_model()  # processes write texts of unequal length, so cannot gather together
+        self.callback_handler.eval_dataloader = dataloader
+        on_batch = partial(self.callback_handler.on_prediction_step, args, self.state, self.control)
+        evaluator = evaluator_for(model, self.processing_class, dataloader.records, args, self._reranks_now())
+        bad_records = BadRecords(args)
+        metrics, texts = run_evaluation(evaluator, dataloader, args, bad_records, on_batch)
+        metrics |= {"blanked_images": bad_records.skipped} if bad_records.skipped else {}
+        references = [case["references"] for case in evaluator.cases()]
+        if texts and self.compute_metrics is not None:
+            metrics |= self.compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        output = EvalLoopOutput(texts, references, named, len(references))  # type: ignore[arg-type]
+        is_whole = self._reranks_now() or not (model.task == "retrieval" and model.is_trained("itm_head"))
+        if self.is_in_train and dataloader.records is self.eval_dataset and is_whole:
+            self._evaluations[self.state.global_step] = output
+        self._prefer_the_later_of_equals(named)
+        return output
+
+    def final_evaluation(self) -> Any:
+        """Predictions and metrics of the model that training ended with, reused if training made them."""
+        state = self.state
+        took_best = self.args.load_best_model_at_end and state.best_model_checkpoint
+        known = self._evaluations.get(state.best_global_step if took_best else state.global_step)
+        return known or self.predict(self.eval_dataset, metric_key_prefix="eval")
+
+    def cases(self, records: Records) -> list[dict[str, Any]]:
+        """What each prediction of `predict(records)` is about: its image, any question, its references."""
+        return evaluator_for(
+            self._plain_model, self.processing_class, evaluation_records(records), self.args
+        ).cases()
+
+    def _unsharded_model(self) -> Any:
+        """The model, or under ZeRO-3 a whole copy of it. Every process must call it."""
+        if self._copier is None or sharding.zero_stage(self.args) < 3:
+            return self._plain_model
+        wrapped, model = self._copier.copy(self.args.device), self._plain_model
+        copy: Any = wrapped.get_base_model() if isinstance(wrapped, PeftModel) else wrapped
+        copy.new_parts = model.new_parts
+        copy.losses.load_run_state(model.losses.run_state)
+        if model.is_activation_checkpointing:
+            copy.activation_checkpointing_enable()
+        return copy.train(model.training)
+
+    def _loader(self, records: Records, sampler: Any, keeps_places: bool) -> StepLoader:
+        collator = CarefulCollator.of(self.data_collator, self._plain_model, records, keeps_places)
+        return StepLoader(records, sampler, collator, self.args)
+
+    def _reranks_now(self) -> bool:
+        """It is slow, so not in training unless it picks the best model, and not with a random head."""
+        if self._plain_model.task != "retrieval":
+            return False
+        if self.is_in_train:
+            return RERANKED in str(self.args.metric_for_best_model)
+        return self.state.global_step > 0 or "itm_head" not in self._plain_model.new_parts
+
+    def _prefer_the_later_of_equals(self, metrics: dict[str, float]) -> None:
+        """Trainer keeps the earlier one, which throws training away while a score is stuck or perfect."""
+        args, state = self.args, self.state
+        if self.is_in_train and args.load_best_model_at_end and args.save_strategy != "best":
+            name = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
+            if name in metrics and metrics[name] == state.best_metric:
+                state.best_global_step = state.global_step
