@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from dataclasses import fields
 
 from hf_multiloss.data.errors import InputError, exit_on_input_error
@@ -52,6 +53,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for option in fields(DataOptions):
         check.add_argument(f"--{option.name}", help=option.metadata["help"])
 
+    about = "write an HTML report of a run, finished or not, or compare several"
+    report = commands.add_parser("report", help=about, description=f"W{about[1:]}.")
+    report.set_defaults(run=_report)
+    report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
+    report.add_argument("--output", metavar="FILE", help="by default RUN/report.html, or comparison.html")
+
     options = parser.parse_args(arguments)
     with exit_on_input_error():
         options.run(options)
@@ -81,6 +88,16 @@ def _check(options: argparse.Namespace) -> None:
     if problems:
         raise InputError(f"{options.data} has {counted(len(problems), 'problem')}. {FIX_OR_SKIP}")
     print("No problems found.")
+
+
+def _report(options: argparse.Namespace) -> None:
+    from hf_multiloss.reporting.files import REPORT
+    from hf_multiloss.reporting.report import write_report_or_raise
+
+    runs = [Path(run) for run in options.runs]
+    target = Path(options.output or ("comparison.html" if runs[1:] else runs[0] / REPORT))
+    write_report_or_raise(runs, target)
+    print(target)
 
 
 def _predict(options: argparse.Namespace) -> None:

@@ -6,14 +6,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from hf_multiloss.data.records import questions_of
+from hf_multiloss.data.sampling import Records, without_images
 from hf_multiloss.models.base import PROJECTIONS
+from hf_multiloss.reporting import files, scores
+from hf_multiloss.reporting.report import sparing_the_run, write_report
+from hf_multiloss.reporting.thumbnails import keep_thumbnails
+from hf_multiloss.training.run_data import evaluation_records
 from hf_multiloss.training.run_folder import write_json_lines
 from hf_multiloss.training.staging import staged_files
 from hf_multiloss.training.trainer import MultiLossTrainer
 
-# The first of these that a run has tells whether it did any good.
-VERDICT_METRICS = ("cider", "vqa_accuracy", "accuracy", "mean_recall")
-NOT_SHOWN = ("bleu1", "bleu2", "bleu3", "loss", "runtime", "per_second", "preparation_time")
 EXAMPLES = 4
 
 
@@ -32,6 +35,8 @@ def report_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: A
     if args.load_best_model_at_end:
         kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
         args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
+    if args.write_report and trainer.is_world_process_zero():
+        _write_report(trainer, data["validation"])
 
 
 def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool, predict_with: str, train_with: str) -> None:
@@ -48,15 +53,27 @@ def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool, predict_with: 
 
 
 def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
-    return "\n".join([*_table(metrics), *_examples(rows), *_verdict(metrics)])
+    verdict = [f"\n{setback}"] if (setback := scores.setback(metrics)) else []
+    return "\n".join([*_table(metrics), *_examples(rows), *verdict])
 
 
 def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
     with staged_files(Path(trainer.args.output_dir)) as folder:
-        trainer.state.save_to_json(str(folder / "trainer_state.json"))
-        (folder / "all_results.json").write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
+        trainer.state.save_to_json(str(folder / files.LOGS))
+        (folder / files.METRICS).write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
         for split, predictions in rows.items():
-            write_json_lines(folder / ("test_" * (split == "test") + "predictions.jsonl"), predictions)
+            write_json_lines(folder / ("test_" * (split == "test") + files.PREDICTIONS), predictions)
+
+
+def _write_report(trainer: MultiLossTrainer, validation: Records) -> None:
+    folder, asks = Path(trainer.args.output_dir), trainer.model.task == "vqa"
+    with sparing_the_run():
+        records = evaluation_records(validation)
+        counts = (len(questions_of(record)) if asks else 1 for record in without_images(records))
+        record_of_row = [index for index, count in enumerate(counts) for _ in range(count)]
+        keep_thumbnails(folder, lambda row: records[record_of_row[row]]["image"])
+    if write_report([folder], folder / files.REPORT):
+        trainer.args.say(f"\nOpen the report in a browser: {folder / files.REPORT}")
 
 
 def _prediction_rows(cases: list[dict[str, Any]], after: Any, before: Any = None) -> list[dict[str, Any]]:
@@ -68,9 +85,7 @@ def _prediction_rows(cases: list[dict[str, Any]], after: Any, before: Any = None
 
 
 def _table(metrics: dict[str, float]) -> Iterator[str]:
-    columns = {"before": "before", "eval": "after"} | ({"test": "test"} if "test_loss" in metrics else {})
-    names = [name.removeprefix("eval_") for name in metrics if name.startswith("eval_")]
-    names = sorted((name for name in names if not name.endswith(NOT_SHOWN)), key=lambda name: "loss_" in name)
+    columns, names = scores.columns(metrics), scores.shown_names(metrics)
     width = max(map(len, names), default=0)
     yield "\n" + " " * width + "".join(f"{title:>9}" for title in columns.values())
     for name in names:
@@ -83,13 +98,3 @@ def _examples(rows: list[dict[str, Any]]) -> Iterator[str]:
         yield f"\n{row.get('image_id', '')}  {row.get('question', '')}".rstrip()
         yield f"  reference  {row['references'][0]}"
         yield f"  before     {row['before'][:100]}\n  after      {row['prediction']}"
-
-
-def _verdict(metrics: dict[str, float]) -> Iterator[str]:
-    name = next((name for name in VERDICT_METRICS if f"eval_{name}" in metrics), "loss")
-    before, after, sign = metrics[f"before_{name}"], metrics[f"eval_{name}"], -1 if name == "loss" else 1
-    if not sign * after >= sign * before:  # so written, it is also true of NaN
-        yield (
-            f"\nThe result is WORSE than the starting model: {name} went from {before:.3f} to {after:.3f}. "
-            "Keep the starting model, or try a lower --learning_rate or more data."
-        )

@@ -6,16 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.reporting.files import LOGS, METRICS, PREDICTIONS, REPORT, THUMBNAILS, checkpoints
 from hf_multiloss.training import staging
 from hf_multiloss.training.resuming import FACTS_FILE
 
-RESULTS = ("all_results.json", "predictions.jsonl", "test_predictions.jsonl", "trainer_state.json")
-
-
-def checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
-    return sorted((path for path, step in steps.items() if step.isdigit()), key=lambda path: int(steps[path]))
+RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS)
 
 
 def claim(folder: Path, resume: str | bool | None, overwrite: bool) -> Path | None:
@@ -45,7 +40,7 @@ def clear(folder: Path) -> None:
     """Removes an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
     for checkpoint in checkpoints(folder):
         staging.remove(checkpoint)
-    for name in RESULTS:
+    for name in (*RESULTS, REPORT, THUMBNAILS):
         (folder / name).unlink(missing_ok=True)
 
 
@@ -60,7 +55,7 @@ def rotate(folder: Path, limit: int | None, keep: Collection[Path]) -> None:
 def _checkpoint_to_resume(folder: Path) -> Path:
     """The folder itself if it is a checkpoint, else the last complete one in it."""
     for candidate in [*reversed(checkpoints(folder)), folder]:
-        if all((candidate / name).exists() for name in (FACTS_FILE, "trainer_state.json")):
+        if all((candidate / name).exists() for name in (FACTS_FILE, LOGS)):
             return candidate
     raise InputError(f'--resume_from_checkpoint: "{folder}" holds no complete checkpoint.')
 

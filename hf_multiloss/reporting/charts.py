@@ -1,0 +1,74 @@
+"""Which of the logged figures go into which chart."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
+
+from hf_multiloss.reporting.diagnosis import ITM_CHANCE
+from hf_multiloss.reporting.plots import Chart, Line
+from hf_multiloss.reporting.runs import Point, Run
+from hf_multiloss.reporting.scores import main_metric
+
+LOSS_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7f7f7f", "#222222")
+# Others, so that a run or a pair is not taken for a loss.
+OTHER_COLOURS = ("#5e3c99", "#d6456b", "#8a9a2b", "#17a2b8", "#8c564b", "#222222", "#b39ddb", "#f28e6b")
+
+
+def loss_colours(runs: Sequence[Run]) -> dict[str, str]:
+    return _coloured((name for run in runs for name in run.losses), LOSS_COLOURS)
+
+
+def run_colours(runs: Sequence[Run]) -> dict[str, str]:
+    return _coloured((run.name for run in runs), OTHER_COLOURS)
+
+
+def steering_charts(run: Run, colours: Mapping[str, str]) -> list[Chart]:
+    """One run's gradient norms, cosines and weights."""
+
+    def per_loss(prefix: str) -> list[Line]:
+        return [Line(name, colours[name], points) for name, points in run.named(prefix).items()]
+
+    cosines = run.named("cosine_")
+    pairs = sorted(sorted(cosines, key=lambda pair: _lowest(cosines[pair]))[: len(OTHER_COLOURS)])
+    lines = [
+        Line(pair.replace("_vs_", " and "), colour, cosines[pair])
+        for pair, colour in _coloured(pairs, OTHER_COLOURS).items()
+    ]
+    left_out = f" The {len(pairs)} most opposed of {len(cosines)} pairs." * (len(pairs) < len(cosines))
+    charts = [
+        Chart("Gradient norms", per_loss("grad_norm_"), "With the weights applied."),
+        Chart("Cosines", lines, f"Below 0, two losses work against each other.{left_out}", (-1, 1), 0),
+        Chart("Weights", per_loss("weight_")),
+    ]
+    return [chart for chart in charts if chart.lines]
+
+
+def progress_charts(runs: Sequence[Run], colours: Mapping[str, str]) -> list[Chart]:
+    """Each loss, each loss's accuracy, and the task's metric, with all runs in each."""
+    charts = [Chart(f"{name} loss", _lines(runs, f"loss_{name}", one)) for name, one in colours.items()]
+    for name, colour in colours.items():
+        note, level = ("The dotted line is chance.", ITM_CHANCE) if name == "itm" else ("", None)
+        charts.append(
+            Chart(f"{name} accuracy", _lines(runs, f"{name}_accuracy", colour), note, (0, 1), level)
+        )
+    for key in dict.fromkeys(["loss", *(main_metric(run.series) for run in runs)]):
+        charts.append(Chart("Weighted total" if key == "loss" else key, _lines(runs, key, "#39424e")))
+    return [chart for chart in charts if chart.lines]
+
+
+def _lines(runs: Sequence[Run], key: str, colour: str) -> list[Line]:
+    lines, of_run = [], run_colours(runs)
+    for run in runs:
+        for label, prefix in (("training", ""), ("validation", "eval_")):
+            if points := run.series.get(prefix + key):
+                name, shade = (label, colour) if len(runs) == 1 else (run.name, of_run[run.name])
+                lines.append(Line(name, shade, points, dashed=bool(prefix)))
+    return lines
+
+
+def _coloured(names: Iterable[str], colours: Sequence[str]) -> dict[str, str]:
+    return dict(zip(dict.fromkeys(names), cycle(colours)))
+
+
+def _lowest(points: Sequence[Point]) -> float:
+    return min((value for _, value in points if math.isfinite(value)), default=1)

@@ -1,0 +1,75 @@
+"""Fills the report's template."""
+
+import base64
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from hf_multiloss.reporting import charts, scores
+from hf_multiloss.reporting.balance import Balance, final_balance
+from hf_multiloss.reporting.diagnosis import DOMINANT_RATIO, Finding, diagnose
+from hf_multiloss.reporting.gallery import galleries
+from hf_multiloss.reporting.plots import Chart, draw
+from hf_multiloss.reporting.runs import Run
+
+
+class Summary(NamedTuple):
+    """What the page says of one run."""
+
+    run: Run
+    metrics: dict[str, float]
+    columns: dict[str, str]
+    main_metric: str
+    setback: str | None
+    findings: list[Finding]
+    balance: Balance | None
+    charts: list[Chart]
+
+
+def render(runs: Sequence[Run]) -> str:
+    colours, last_step = charts.loss_colours(runs), max(run.steps for run in runs)
+    summaries = [_summary(run, colours) for run in runs]
+    templates = Environment(
+        loader=PackageLoader("hf_multiloss.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["figure"] = _figure
+    templates.filters["svg"] = lambda chart: base64.b64encode(draw(chart, last_step)).decode()
+    return templates.get_template("report.html").render(
+        summaries=summaries,
+        compares=len(runs) > 1,
+        metric_names=scores.shown_names({key: 0 for one in summaries for key in one.metrics}),
+        progress=charts.progress_charts(runs, colours),
+        galleries=galleries(runs),
+        loss_colours=colours,
+        run_colours=charts.run_colours(runs),
+        dominant_ratio=DOMINANT_RATIO,
+    )
+
+
+def _summary(run: Run, colours: dict[str, str]) -> Summary:
+    metrics = run.results or run.last_evaluation
+    titles = scores.columns(metrics)
+    if metrics and not run.results:
+        titles = {"eval": f"step {metrics['step']:,}"}
+    return Summary(
+        run,
+        metrics,
+        titles,
+        scores.main_metric(metrics),
+        scores.setback(metrics),
+        diagnose(run.logs),
+        final_balance(run),
+        charts.steering_charts(run, colours),
+    )
+
+
+def _figure(value: float | None, form: str = ".3f") -> str:
+    if value is None:
+        return "\N{EN DASH}"
+    return "NaN" if math.isnan(value) else format(value, form)

@@ -1,0 +1,42 @@
+"""Writes `report.html` from the saved files of one run or several."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.reporting.files import write_whole
+from hf_multiloss.reporting.runs import read_runs
+
+
+def write_report(runs: Sequence[Path], target: Path, log_history: list[dict] | None = None) -> bool:
+    """For the end of a run, so a failure gives a warning and False. `log_history` replaces the saved logs."""
+    with sparing_the_run():
+        write_report_or_raise(runs, target, log_history)
+        return True
+    return False
+
+
+def write_report_or_raise(runs: Sequence[Path], target: Path, log_history: list[dict] | None = None) -> None:
+    try:
+        found = read_runs(runs, log_history)
+        if target.exists() and not target.is_file():
+            raise InputError(f'"{target}" is not a file. Give the report a name such as report.html.')
+        # Imported here, so that training does not wait for matplotlib, nor depend on it.
+        from hf_multiloss.reporting.page import render
+
+        page = render(found)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(target, page)
+    except OSError as error:
+        raise InputError(f'Cannot make "{target}" ({error}). Check the path and the disk.') from error
+
+
+@contextmanager
+def sparing_the_run() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # no fault of a picture is worth a finished run
+        cause = error if isinstance(error, InputError) else repr(error)
+        print(f"warning: the run is whole, but its report is not: {cause}", file=sys.stderr)
