@@ -1,6 +1,5 @@
 """Concept alignment loss."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +12,15 @@ from hf_multiloss.data.keys import stable_key
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import Loss
 
+SHARPNESS, SINKHORN_ROUNDS = 3.0, 3
+
 
 class ConceptAlignmentLoss(Loss):
     """Makes an image and its text agree on concepts, by a softmax over their cosines with the concepts.
 
     With named concepts, both softmaxes are trained towards the record's `concepts`. With only `vectors`,
-    each is trained towards the other, while the step as a whole must use all concepts alike (as in Assran
-    et al. 2022). Either way equal features score worst or at chance, so nothing is gained by collapsing.
+    each is trained towards the other's choice, evened out so that the step uses all concepts alike (as in
+    Caron et al. 2020). Either way equal features can do no better than guess, so they do not collapse.
 
     Args:
         concepts: Their names. By default those that the training records have.
@@ -86,9 +87,7 @@ class ConceptAlignmentLoss(Loss):
             images, texts = map(
                 self.log_probabilities, (features.step_image_embeds, features.step_text_embeds)
             )
-            disagreement = -(images.exp() * texts + texts.exp() * images).sum(1).mean() / 2
-            usage = torch.cat([images, texts]).logsumexp(0) - math.log(2 * len(images))
-            return disagreement + (usage.exp() * usage).sum() + math.log(len(usage))
+            return -(_balanced(texts) * images + _balanced(images) * texts).sum(1).mean() / 2
         images, texts = map(self.log_probabilities, (features.pair_embeds["images"], features.text_embeds))
         targets = self._targets(features.field("concepts", default=())).to(features.device)
         return features.mean(-(targets[features.image_of_text] * (images + texts)).sum(1) / 2)
@@ -99,6 +98,15 @@ class ConceptAlignmentLoss(Loss):
         for row, concepts in enumerate(concepts_of_images):
             targets[row, [self._columns[name] for name in _names(concepts) if name in self._columns]] = 1
         return F.normalize(targets, p=1)
+
+
+@torch.no_grad()
+def _balanced(scores: Tensor) -> Tensor:
+    """(pairs, concepts) targets, by Sinkhorn's iteration. Standardised, so that they are sharp from the start."""
+    logs = SHARPNESS * F.normalize(scores - scores.mean(0), dim=0, eps=1e-6) * len(scores) ** 0.5
+    for _ in range(SINKHORN_ROUNDS):
+        logs = logs.log_softmax(0).log_softmax(1)
+    return logs.exp()
 
 
 def _names(concepts: Any) -> list[str]:

@@ -18,8 +18,11 @@ def standing_in(model: Any, weights: Mapping[str, Tensor]) -> Iterator[None]:
         for name, value in weights.items():
             path, _, attribute = name.rpartition(".")
             attributes = vars(model.get_submodule(path))
+            if attribute in attributes:  # an outer stand-in, or a shared module under another name
+                undo.callback(attributes.update, {attribute: attributes[attribute]})
+            else:
+                undo.callback(attributes.pop, attribute)
             attributes[attribute] = value
-            undo.callback(attributes.pop, attribute, None)  # a shared module comes up under several names
         yield
 
 

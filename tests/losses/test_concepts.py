@@ -26,7 +26,7 @@ def test_agreement_on_held_out_scenes_improves_and_the_features_keep_their_sprea
     torch.manual_seed(0)
     loss = ConceptAlignmentLoss(vectors=torch.randn(6, 10) if given == "vectors" else None)
     options = {
-        "max_steps": 120,
+        "max_steps": 200,
         "per_device_train_batch_size": 24,
         "learning_rate": 1e-3,
         "head_warmup_steps": 0,

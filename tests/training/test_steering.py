@@ -39,6 +39,7 @@ def first_step_of(trainer):
     model, order = copy.deepcopy(trainer.model).train(), trainer.get_train_dataloader().step_sampler
     step = [trainer.train_dataset[draw.record] for batch in order for draw in batch]
     batch = ImageTextCollator(trainer.processing_class)(step)
+    model.losses.start_step(model)
     return model, model(**batch, place=Step([batch], stable_key(trainer.args.seed, 0)).places[0])
 
 
@@ -54,11 +55,12 @@ def first_step_of(trainer):
         {"use_peft": True},
         {"freeze_vision": True},
         {"losses": "vqa"},
+        {"losses": "retrieval", "itc_alpha": 0.4},
     ],
     ids=str,
 )
 def test_logged_norms_and_cosines_are_those_of_separate_backward_passes(tmp_path, options):
-    data = questions(8) if "losses" in options else records(8)
+    data = questions(8) if options.get("losses") == "vqa" else records(8)
     trainer = trainer_for(tmp_path, data, **ONE_STEP, **options)
     shaken(trainer.model)  # or an adapter's first half has no gradient
     model, output = first_step_of(trainer)
