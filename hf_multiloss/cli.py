@@ -4,8 +4,8 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from dataclasses import fields
+from pathlib import Path
 
 from hf_multiloss.data.errors import InputError, exit_on_input_error
 from hf_multiloss.data.options import DataOptions, options_in

@@ -30,6 +30,10 @@ class Balance(NamedTuple):
     def strongest(self) -> Pull:
         return max(self.pulls, key=lambda pull: pull.norm)
 
+    @property
+    def weakest(self) -> Pull:
+        return min(self.pulls, key=lambda pull: pull.norm)
+
 
 def final_balance(run: Run) -> Balance | None:
     """None if the monitor found no gradient."""

@@ -65,7 +65,10 @@ class Cases(NamedTuple):
         cases, places = self.scored, range(len(self.scored))
         change = [case.after.score - case.before.score if case.before else 0 for case in cases]
         missed = [place for place in places if cases[place].after.score < 1]
-        worst = sorted(missed, key=lambda place: (cases[place].after.score, change[place]))[:WORST]
+        random.Random(0).shuffle(
+            missed
+        )  # or of many equally wrong ones, the first image's would fill the group
+        worst = sorted(missed, key=lambda place: cases[place].after.score)[:WORST]
         fallen = [place for place in missed if change[place] < 0 and place not in worst]
         setbacks = sorted(fallen, key=change.__getitem__)[:SETBACKS]
         rest = [place for place in places if place not in worst + setbacks]

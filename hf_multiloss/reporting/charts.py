@@ -12,6 +12,7 @@ from hf_multiloss.reporting.scores import main_metric
 LOSS_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7f7f7f", "#222222")
 # Others, so that a run or a pair is not taken for a loss.
 OTHER_COLOURS = ("#5e3c99", "#d6456b", "#8a9a2b", "#17a2b8", "#8c564b", "#222222", "#b39ddb", "#f28e6b")
+NEUTRAL = "#39424e"
 
 
 def loss_colours(runs: Sequence[Run]) -> dict[str, str]:
@@ -35,24 +36,35 @@ def steering_charts(run: Run, colours: Mapping[str, str]) -> list[Chart]:
         for pair, colour in _coloured(pairs, OTHER_COLOURS).items()
     ]
     left_out = f" The {len(pairs)} most opposed of {len(cosines)} pairs." * (len(pairs) < len(cosines))
-    charts = [
+    weights = per_loss("weight_")
+    for place, line in enumerate(weights):  # wider under its equals, which would hide it
+        equals = sum(other.points == line.points for other in weights[place + 1 :])
+        weights[place] = line._replace(width=line.width + 3 * equals)
+    return _drawable(
         Chart("Gradient norms", per_loss("grad_norm_"), "With the weights applied."),
         Chart("Cosines", lines, f"Below 0, two losses work against each other.{left_out}", (-1, 1), 0),
-        Chart("Weights", per_loss("weight_")),
-    ]
-    return [chart for chart in charts if chart.lines]
+        Chart("Weights", weights),
+    )
 
 
 def progress_charts(runs: Sequence[Run], colours: Mapping[str, str]) -> list[Chart]:
-    """Each loss, each loss's accuracy, and the task's metric, with all runs in each."""
+    """Each loss, their total and their accuracies, with all runs in each chart."""
     charts = [Chart(f"{name} loss", _lines(runs, f"loss_{name}", one)) for name, one in colours.items()]
+    charts.append(Chart("Weighted total", _lines(runs, "loss", NEUTRAL)))
     for name, colour in colours.items():
         note, level = ("The dotted line is chance.", ITM_CHANCE) if name == "itm" else ("", None)
-        charts.append(
-            Chart(f"{name} accuracy", _lines(runs, f"{name}_accuracy", colour), note, (0, 1), level)
-        )
-    for key in dict.fromkeys(["loss", *(main_metric(run.series) for run in runs)]):
-        charts.append(Chart("Weighted total" if key == "loss" else key, _lines(runs, key, "#39424e")))
+        lines = _lines(runs, f"{name}_accuracy", colour)
+        charts.append(Chart(f"{name} accuracy", lines, note, (0, 1), level, is_score=True))
+    return _drawable(*charts)
+
+
+def score_charts(runs: Sequence[Run]) -> list[Chart]:
+    """The metric that each run is judged by."""
+    names = sorted({main_metric(run.series) for run in runs} - {"loss"})
+    return _drawable(*(Chart(name, _lines(runs, name, NEUTRAL), is_score=True) for name in names))
+
+
+def _drawable(*charts: Chart) -> list[Chart]:
     return [chart for chart in charts if chart.lines]
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,8 +44,11 @@ def render(runs: Sequence[Run]) -> str:
     return templates.get_template("report.html").render(
         summaries=summaries,
         compares=len(runs) > 1,
-        metric_names=scores.shown_names({key: 0 for one in summaries for key in one.metrics}),
+        metric_names=scores.shown_names(
+            sorted({key for one in summaries for key in one.metrics}, key=_order)
+        ),
         progress=charts.progress_charts(runs, colours),
+        score_charts=charts.score_charts(runs),
         galleries=galleries(runs),
         loss_colours=colours,
         run_colours=charts.run_colours(runs),
@@ -67,6 +71,11 @@ def _summary(run: Run, colours: dict[str, str]) -> Summary:
         final_balance(run),
         charts.steering_charts(run, colours),
     )
+
+
+def _order(metric: str) -> tuple[bool, str]:
+    """The saved order is by letter, with r10 before r5, and re-ranked recalls amid the plain ones."""
+    return "reranked_" in metric, re.sub(r"\d+", lambda digits: digits[0].zfill(9), metric)
 
 
 def _figure(value: float | None, form: str = ".3f") -> str:

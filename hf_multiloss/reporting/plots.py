@@ -37,6 +37,7 @@ class Line(NamedTuple):
     colour: str
     points: Sequence[Point]
     dashed: bool = False
+    width: float = 1.7
 
 
 class Chart(NamedTuple):
@@ -45,6 +46,7 @@ class Chart(NamedTuple):
     note: str = ""
     limits: tuple[float, float] | None = None
     level: float | None = None  # marked by a dotted line
+    is_score: bool = False  # which may start near 0, so a wide range calls for no log scale
 
     @property
     def gaps(self) -> int:
@@ -53,7 +55,7 @@ class Chart(NamedTuple):
     @property
     def is_logarithmic(self) -> bool:
         values = [value for line in self.lines for _, value in line.points if math.isfinite(value)]
-        return not self.limits and bool(values) and 0 < RANGE_FOR_LOG_SCALE * min(values) < max(values)
+        return not self.is_score and bool(values) and 0 < RANGE_FOR_LOG_SCALE * min(values) < max(values)
 
 
 def draw(chart: Chart, last_step: int) -> bytes:
@@ -91,22 +93,24 @@ def _set_up(axes: Axes, chart: Chart, last_step: int) -> None:
 def _plot(axes: Axes, line: Line) -> None:
     """A long line becomes the means of its stretches, in a band that keeps every spike."""
     steps, values = np.array(line.points, dtype=float).T
-    values = np.ma.masked_invalid(values)
+    values[~np.isfinite(values)] = np.nan
     if len(steps) > MOST_POINTS:
-        stretches = np.array_split(values, MOST_POINTS)
+        stretches = [part[~np.isnan(part)] for part in np.array_split(values, MOST_POINTS)]
         steps = np.array([part.mean() for part in np.array_split(steps, MOST_POINTS)])
         low, values, high = (
-            np.array([reduce(part.compressed()) if part.count() else np.nan for part in stretches])
+            np.array([reduce(part) if len(part) else np.nan for part in stretches])
             for reduce in (np.min, np.mean, np.max)
         )
-        axes.fill_between(steps, low, high, color=line.colour, alpha=0.18, linewidth=0)
+        axes.fill_between(steps, low, high, color=line.colour, alpha=0.2, linewidth=1)
+    drawn = values[np.isfinite(values)]
+    is_flat = len(drawn) > 1 and not np.ptp(drawn)
     axes.plot(
         steps,
         values,
         color=line.colour,
-        linewidth=1.1 if line.dashed else 1.7,
+        linewidth=1.1 if line.dashed else line.width,
         linestyle="--" if line.dashed else "-",
-        marker="o" if np.isfinite(values).sum() <= MOST_MARKERS else "",
+        marker="o" if len(drawn) <= MOST_MARKERS and not is_flat else "",
         markersize=4.5 if line.dashed else 2.5,
         markerfacecolor="white" if line.dashed else line.colour,
     )

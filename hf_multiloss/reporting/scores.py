@@ -1,6 +1,6 @@
 """Which of a run's metrics are shown, in the terminal and in the report, and what they say of the run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 # The first of these that a run has tells whether it did any good.
 VERDICT_METRICS = ("cider", "vqa_accuracy", "accuracy", "mean_recall")
@@ -8,7 +8,7 @@ NOT_SHOWN = ("bleu1", "bleu2", "bleu3", "loss")
 TIMINGS = ("runtime", "per_second", "preparation_time")
 
 
-def shown_names(metrics: Mapping[str, float]) -> list[str]:
+def shown_names(metrics: Iterable[str]) -> list[str]:
     """Without their prefix, and the losses last."""
     names = [name.removeprefix("eval_") for name in metrics if name.startswith("eval_")]
     shown = (name for name in names if name not in NOT_SHOWN and not name.endswith(TIMINGS))
