@@ -50,7 +50,11 @@ def steering_charts(run: Run, colours: Mapping[str, str]) -> list[Chart]:
 def progress_charts(runs: Sequence[Run], colours: Mapping[str, str]) -> list[Chart]:
     """Each loss, their total and their accuracies, with all runs in each chart."""
     charts = [Chart(f"{name} loss", _lines(runs, f"loss_{name}", one)) for name, one in colours.items()]
-    charts.append(Chart("Weighted total", _lines(runs, "loss", NEUTRAL)))
+    varies = any(
+        len({value for _, value in one}) > 1 for run in runs for one in run.named("weight_").values()
+    )
+    note = "Validation keeps the given weights." * varies
+    charts.append(Chart("Weighted total", _lines(runs, "loss", NEUTRAL), note))
     for name, colour in colours.items():
         note, level = ("The dotted line is chance.", ITM_CHANCE) if name == "itm" else ("", None)
         lines = _lines(runs, f"{name}_accuracy", colour)

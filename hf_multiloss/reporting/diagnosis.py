@@ -12,7 +12,7 @@ OPPOSED_COSINE = -0.2
 # In a row, since one step's gradient is noisy.
 MEASUREMENTS_TO_DOMINATE, MEASUREMENTS_TO_OPPOSE = 2, 3
 # Two of ITM's three rows are negatives, so always saying "no match" scores two thirds.
-ITM_CHANCE, ITM_MARGIN, STEPS_FOR_ITM_TO_START = 2 / 3, 0.02, 50
+ITM_CHANCE, ITM_MARGIN, STEPS_FOR_ITM_TO_START = 2 / 3, 0.02, 100
 
 
 class Finding(NamedTuple):
@@ -64,12 +64,14 @@ def damping(norms: Mapping[str, float]) -> dict[str, float]:
 
 
 def _dominance(measured: Sequence[Entry]) -> Iterator[Finding]:
+    blamed: set[str] = set()
     for window in _windows(measured, MEASUREMENTS_TO_DOMINATE):
         last = window[-1]
-        for name in named("grad_norm_", last):
+        for name in sorted(named("grad_norm_", last).keys() - blamed):
             # Both now and after the warm-up, which lets some losses in late on purpose.
             now = [ratio(name, named("grad_norm_", entry)) for entry in window]
             if min(*now, *(ratio(name, norms_after_warmup(entry)) for entry in window)) > DOMINANT_RATIO:
+                blamed.add(name)
                 factors = damping(norms_after_warmup(last))
                 weights = {loss: one * factors.get(loss, 1) for loss, one in named("weight_", last).items()}
                 flag = ",".join(f"{loss}={weight:.2g}" for loss, weight in weights.items())
@@ -101,7 +103,7 @@ def _chance(log_history: Sequence[Entry]) -> Iterator[Finding]:
         if has_had_time and accuracy < ITM_CHANCE + ITM_MARGIN:
             text = (
                 f"itm is at chance: accuracy {accuracy:.2f}, where guessing gives {ITM_CHANCE:.2f}; train "
-                "longer, raise its weight, or leave it out of --loss_weights"
+                "longer, or leave it out of --loss_weights"
             )
             yield Finding(entry["step"], "itm is at chance", text)
             return

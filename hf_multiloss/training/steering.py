@@ -33,6 +33,7 @@ class Steering(TrainerCallback):
         self.logs: dict[str, float] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._judged_at = 0
         self._told = {finding.subject for finding in diagnose(state.log_history)}
 
     def begin_step(self, wrapped_model: Any, batches: Sequence[dict[str, Any]], state: Any) -> None:
@@ -71,7 +72,10 @@ class Steering(TrainerCallback):
         control.should_log |= self._is_due and len(self._weights) > 1
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if ("loss" in logs and self._is_due) or "train_loss" in logs:
+        # It reads the whole history, so in a long run it waits until that has grown by a twentieth.
+        is_news = "loss" in logs and self._is_due and state.global_step > 1.05 * self._judged_at
+        if is_news or "train_loss" in logs:
+            self._judged_at = state.global_step
             for finding in diagnose(state.log_history):
                 if finding.subject not in self._told:
                     self._told.add(finding.subject)

@@ -34,9 +34,9 @@ def test_a_pair_must_keep_pulling_apart():
 
 
 def test_itm_is_at_chance_only_if_it_stays_there_after_its_warm_up():
-    assert [finding.step for finding in diagnose(history(itm_accuracy=[0.66] * 9))] == [60]
-    assert diagnose(history(itm_accuracy=[0.5, 0.66, 0.66, 0.66, 0.7, 0.8, 0.9])) == []
-    assert diagnose(history(itm_accuracy=[0.66] * 9, warmup_itm=[0.5] * 9)) == []
+    assert [finding.step for finding in diagnose(history(itm_accuracy=[0.66] * 15))] == [110]
+    assert diagnose(history(itm_accuracy=[0.66] * 9 + [0.8] * 6)) == []
+    assert diagnose(history(itm_accuracy=[0.66] * 15, warmup_itm=[0.5] * 15)) == []
 
 
 def test_damping_leaves_no_loss_dominant_and_the_weakest_as_it_is():
