@@ -1,9 +1,10 @@
-"""Running a model with other values for some of its weights."""
+"""Running a model without touching it: with other values for its weights, or with its state put back."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -17,6 +18,23 @@ def standing_in(model: Any, weights: Mapping[str, Tensor]) -> Iterator[None]:
         for name, value in weights.items():
             path, _, attribute = name.rpartition(".")
             attributes = vars(model.get_submodule(path))
+            if attribute in attributes:  # an outer stand-in, or a shared module under another name
+                undo.callback(attributes.update, {attribute: attributes[attribute]})
+            else:
+                undo.callback(attributes.pop, attribute)
             attributes[attribute] = value
-            undo.callback(attributes.pop, attribute)
         yield
+
+
+@contextmanager
+def leaving_no_trace(model: Any) -> Iterator[None]:
+    """Puts back what a training pass may change: buffers, the losses' run state and the random state."""
+    buffers, run_state = [buffer.clone() for buffer in model.buffers()], model.losses.run_state
+    device = model.device
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        model.losses.load_run_state(run_state)
+        for buffer, before in zip(model.buffers(), buffers, strict=True):
+            buffer.detach().copy_(before)
