@@ -27,6 +27,7 @@ NAMES = {
     "weights": ("(answer)?weights",),
     "answer_type": ("answertype",),
     "label": ("labels?", "class(name|label)?|cls", "category"),
+    "concepts": ("concepts?",),
     "split": ("split",),
 }
 _MAY_BE_SEVERAL = ("caption", "answer")
@@ -55,6 +56,7 @@ class Columns(NamedTuple):
             self._questions(cells, others) if "question" in others else None,
             as_category(others["label"]) if "label" in others else None,
             cells.get(FAULT),
+            _concepts_in(others["concepts"]) if "concepts" in others else None,
         )
 
     def _questions(self, cells: Mapping[str, Any], others: Mapping[str, Any]) -> list[Question]:
@@ -80,7 +82,7 @@ def find_columns(
             columns if named[role] or _are_numbered(columns) else [only_column(source, role, columns, names)]
         )
 
-    captions, answers, others, optional = found["caption"], [], {}, ["split"]
+    captions, answers, others, optional = found["caption"], [], {}, ["split", "concepts"]
     asked = [found["question"], found["answer"]]
     are_whole = not found["answer"] and list(map(plain_name, found["question"])) == ["questions"]
     if all(asked) or are_whole or named["question"] or named["answer"] or (any(asked) and not captions):
@@ -161,6 +163,13 @@ def _filled(cells: Mapping[str, Any], columns: list[str]) -> list[object]:
     """Of numbered columns, an image with fewer texts leaves some empty."""
     values = [cells.get(column) for column in columns]
     return [value for value in values if as_text(value)] if len(values) > 1 else values
+
+
+def _concepts_in(cell: object) -> list[str]:
+    """A list, or names with commas, semicolons or bars between them."""
+    items = captions_in(cell)
+    names = items if isinstance(cell, list) or len(items) != 1 else re.split("[,;|]", as_text(items[0]))
+    return [name for name in map(as_category, names) if name]
 
 
 def _whole_question(entry: object) -> Question:

@@ -37,7 +37,7 @@ def captions_of(record: Record) -> Sequence[str]:
 
 
 def questions_of(record: Record) -> list[Question]:
-    """Without weights, each listed answer is one vote. Weights that sum to more than 1 are counts of votes."""
+    """Without weights, each listed answer is one vote. Weights that sum to over 1 are counts of votes."""
     if not _is_list_of(record.get("questions"), Mapping):
         raise _malformed(record, "questions", record.get("questions"))
     return [_question(record, entry) for entry in record["questions"]]
@@ -84,6 +84,8 @@ def _is_list_of(value: Any, kind: type) -> bool:
 
 
 def _malformed(record: Record, kind: TextKind, found: object) -> InputError:
+    if record.get("problem"):  # a stream's reader says why it found no texts
+        return InputError(record["problem"])
     other = "questions" if kind == "captions" else "captions"
     if found is None and record.get(other):
         recipe = "vqa.py" if other == "questions" else "caption.py or retrieval.py"

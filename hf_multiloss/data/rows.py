@@ -38,6 +38,7 @@ class Row(NamedTuple):
     questions: Sequence[Question] | None = None
     label: str | None = None
     fault: str | None = None  # Why the row could not be taken apart.
+    concepts: Sequence[str] | None = None
 
     def faults(self) -> list[str]:
         """All that is wrong, apart from the image."""
@@ -84,6 +85,8 @@ class Records:
         for kind, texts in row.texts().items():
             record.setdefault(kind, []).extend(texts)
             record.setdefault(PLACES[kind], []).extend([row.place] * len(texts))
+        if row.concepts is not None:
+            record["concepts"] = list(dict.fromkeys([*record.get("concepts", ()), *row.concepts]))
         if row.label is not None:
             self._labels[image].add(row.label)
 

@@ -70,7 +70,11 @@ def write_scenes(folder: Path, splits: dict[str, int], questions: bool = False) 
 
 def _captions_and_label(facts: dict[str, str]) -> dict[str, Any]:
     captions = [template.format(**facts) for template in TEMPLATES]
-    return {"captions": captions, "label": "{colour} {shape}".format(**facts)}
+    return {
+        "captions": captions,
+        "label": "{colour} {shape}".format(**facts),
+        "concepts": list(facts.values()),
+    }
 
 
 def _questions(facts: dict[str, str]) -> list[dict[str, Any]]:

@@ -23,6 +23,7 @@ _FEATURES = {
     "captions": List(_TEXT),
     "questions": List(_QUESTION),
     "label": _TEXT,
+    "concepts": List(_TEXT),
     "image_id": _TEXT,
     **dict.fromkeys(PLACES.values(), List(_TEXT)),
 }

@@ -104,7 +104,10 @@ def _record(
     row = read_row(f"{place}[{index}]", {**cells, columns.image: _name_of(image)}, columns, features)
     image_id = row.image if isinstance(image, str) else content_id(image)
     faults = row.faults() or [NO_IMAGE] * (not image_id)
-    record = {"image": image, "image_id": image_id, **({} if row.label is None else {"label": row.label})}
+    extras = {"label": row.label, "concepts": row.concepts}
+    record = {"image": image, "image_id": image_id} | {
+        key: one for key, one in extras.items() if one is not None
+    }
     if not faults:
         return record | row.texts()
     kinds = [kind for kind in PLACES if getattr(row, kind) is not None]

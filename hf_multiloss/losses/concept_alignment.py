@@ -102,7 +102,7 @@ class ConceptAlignmentLoss(Loss):
 
 @torch.no_grad()
 def _balanced(scores: Tensor) -> Tensor:
-    """(pairs, concepts) targets, by Sinkhorn's iteration. Standardised, so that they are sharp from the start."""
+    """Targets by Sinkhorn's iteration, from standardised scores, so that they are sharp from the start."""
     logs = SHARPNESS * F.normalize(scores - scores.mean(0), dim=0, eps=1e-6) * len(scores) ** 0.5
     for _ in range(SINKHORN_ROUNDS):
         logs = logs.log_softmax(0).log_softmax(1)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -181,7 +182,9 @@ class MultiLossModel(PreTrainedModel):
         return self._head("text_proj", self.text_states(input_ids, mask), reach)
 
     def class_logits(self, images: EncodedImages, reach: float = 1.0) -> Tensor:
-        return self._head("classifier", images.states[:, 0], reach)
+        # Normalised, so that the head learns as fast on any backbone: ResNet-50's features are near 0.1.
+        features = images.states[:, 0]
+        return self._head("classifier", F.layer_norm(features, features.shape[1:]), reach)
 
     def _head(self, name: str, states: Tensor, reach: float) -> Tensor:
         if name in self.new_parts and reach != 1:
@@ -234,6 +237,10 @@ class MultiLossModel(PreTrainedModel):
         for part, shape in zip(HEADS, shapes, strict=True):
             if part in parts:
                 setattr(self, part, self._fresh(Linear(*shape)))
+        if (
+            "classifier" in parts
+        ):  # over thousands of features, random weights are noise that takes long to undo
+            nn.init.zeros_(self.get_parameter("classifier.weight"))
 
     def _fresh(self, module: Any) -> Any:
         return module.apply(self._init_weights)

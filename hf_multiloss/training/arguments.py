@@ -86,7 +86,7 @@ class MultiLossArguments(TrainingArguments):
 
     learning_rate: float = flag(None, "Peak rate of the pretrained weights: 1e-4, or 5e-4 for LoRA.")
     vision_learning_rate: float = flag(
-        None, "Of the vision tower: 1e-5, or as learning_rate if that is given."
+        None, "Of the vision tower. As learning_rate, but BLIP's is 1e-5 if neither is given."
     )
     head_learning_rate: float = flag(1e-3, "Peak rate of newly made heads and of the losses' parameters.")
     head_warmup_steps: int | None = flag(None, "Steps until new heads' gradient reaches the towers in full.")
@@ -198,13 +198,14 @@ class MultiLossArguments(TrainingArguments):
         if self.process_index == 0:
             tqdm.write(f"warning: {message}", file=sys.stderr)
 
-    def choose_learning_rates(self, with_lora: bool) -> None:
+    def choose_learning_rates(self, with_lora: bool, is_blip: bool = True) -> None:
         rate, vision_rate = self.requested_rates
         if rate is None and with_lora:
             rate = LORA_LEARNING_RATE
         if vision_rate is None:
-            vision_rate = VISION_LEARNING_RATE if rate is None else rate
+            vision_rate = (VISION_LEARNING_RATE if is_blip else LEARNING_RATE) if rate is None else rate
         self.learning_rate, self.vision_learning_rate = LEARNING_RATE if rate is None else rate, vision_rate
+        self.chosen_rates = self.learning_rate, self.vision_learning_rate
 
     def _check_values(self) -> None:
         if self.loss_weights is not None:

@@ -17,7 +17,7 @@ from hf_multiloss.models.lora import add_adapter
 from hf_multiloss.models.vocabulary import fit_first_token
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.training import sharding
-from hf_multiloss.training.arguments import LEARNING_RATE, MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.bad_records import CarefulCollator
 from hf_multiloss.training.batches import training_sampler
 from hf_multiloss.training.classes import find_classes
@@ -90,9 +90,9 @@ def choose_what_trains(
     if peft_config is None and args.use_peft:
         peft_config = _lora_config(args)
     trained = model
+    if (args.learning_rate, args.vision_learning_rate) == args.chosen_rates:  # or they were set since
+        args.choose_learning_rates(peft_config is not None, is_blip=not isinstance(model, DualEncoder))
     if peft_config is not None:
-        if args.learning_rate == LEARNING_RATE:  # or it was set after the arguments were made
-            args.choose_learning_rates(with_lora=True)
         trained = add_adapter(model, peft_config, frozen)
     return trained.to(args.device)
 

@@ -68,7 +68,7 @@ def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, 
 def _write_report(trainer: MultiLossTrainer, validation: Records) -> None:
     folder, asks = Path(trainer.args.output_dir), trainer.model.task == "vqa"
     with sparing_the_run():
-        records = evaluation_records(validation)
+        records = evaluation_records(validation, trainer.args)
         counts = (len(questions_of(record)) if asks else 1 for record in without_images(records))
         record_of_row = [index for index, count in enumerate(counts) for _ in range(count)]
         keep_thumbnails(folder, lambda row: records[record_of_row[row]]["image"])

@@ -27,7 +27,7 @@ class RunData:
 
     @classmethod
     def of(cls, training: Any, evaluation: Any, args: MultiLossArguments) -> Self:
-        records, stream = as_records(training), None
+        records, stream = as_records(training, args.skip_bad_records), None
         if is_stream(records):
             if args.max_steps <= 0:
                 raise InputError("A stream has no length, so it has no epochs. Give --max_steps.")
@@ -35,7 +35,7 @@ class RunData:
         if records is not None:
             count_records(records, "training")
         named = evaluation if isinstance(evaluation, dict) else {} if evaluation is None else {"": evaluation}
-        return cls(records, stream, {name: evaluation_records(one) for name, one in named.items()})
+        return cls(records, stream, {name: evaluation_records(one, args) for name, one in named.items()})
 
     @property
     def sets(self) -> list[Records]:
@@ -61,9 +61,9 @@ class RunData:
         self.evaluation = {name: good(one, "evaluation") for name, one in self.evaluation.items()}
 
 
-def evaluation_records(dataset: Any) -> Records:
+def evaluation_records(dataset: Any, args: MultiLossArguments) -> Records:
     """A stream is read into memory, since scores are taken over the whole set."""
-    records = as_records(dataset)
+    records = as_records(dataset, args.skip_bad_records)
     records = list(records) if is_stream(records) else records
     count_records(records, "evaluation")
     return records

@@ -36,7 +36,7 @@ class ScoringTrainer(SavingTrainer):
         return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> StepLoader:
-        args, records = self.args, evaluation_records(test_dataset)
+        args, records = self.args, evaluation_records(test_dataset, self.args)
         texts = read_texts(without_images(records), self._plain_model.task, check_files=False)
         longest_target(self._plain_model, self.processing_class, texts)  # so that all processes raise alike
         sampler = StepSampler(
@@ -88,7 +88,7 @@ class ScoringTrainer(SavingTrainer):
     def cases(self, records: Records) -> list[dict[str, Any]]:
         """What each prediction of `predict(records)` is about: its image, any question, its references."""
         return evaluator_for(
-            self._plain_model, self.processing_class, evaluation_records(records), self.args
+            self._plain_model, self.processing_class, evaluation_records(records, self.args), self.args
         ).cases()
 
     def _unsharded_model(self) -> Any:

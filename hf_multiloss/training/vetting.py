@@ -40,9 +40,9 @@ def vet(
             if emptied
             else "Too little is left to train on"
         )
-        _stop(f"{described}\n{left}. Fix these.", args)
+        raise InputError(f"{described}\n{left}. Fix these.")
     if problems and not args.skip_bad_records:
-        _stop(f"{described}\n{FIX_OR_SKIP}", args)
+        raise InputError(f"{described}\n{FIX_OR_SKIP}")
     if problems:
         lost = {
             "bad row": reading.bad_rows,
@@ -52,12 +52,3 @@ def vet(
         skipped = ", ".join(counted(count, name) for name, count in lost.items() if count)
         args.say(f"{described}\nSkipped {skipped}.")
     return findings.data
-
-
-def _stop(message: str, args: MultiLossArguments) -> None:
-    """Raises in every process, and shows the message once."""
-    if args.world_size > 1:
-        args.say(message)
-        from_all_processes(None)  # The launcher ends all processes as soon as one has failed.
-        message = "The data has problems. They are listed above."
-    raise InputError(message)

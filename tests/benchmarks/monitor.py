@@ -54,9 +54,7 @@ def main():
     with PeakMemory() as memory:
         sketched = measure_gram(model, placed, args)
     step = state_bytes(model) / 4 + activation_bytes(model, batch, args.precision, False)
-    print(
-        f"Above weights and optimizer, a step holds {step / GIB:.2f} GB, a measurement {memory.peak / GIB:.2f}."
-    )
+    print(f"Beside the state, a step holds {step / GIB:.2f} GB, a measurement {memory.peak / GIB:.2f}.")
     gram.SKETCH_SIZE = 2**40
     exact = measure_gram(model, placed, args)
     lengths = exact.diagonal().sqrt()

@@ -39,6 +39,13 @@ def test_a_bad_label_stops_only_what_needs_labels(make, labels):
         find_classes([data["train"]], [])
 
 
+def test_concepts_are_read_from_lists_or_separated_names_and_add_up(make):
+    root = make(
+        {"m.csv": "image,text,Concepts\na.jpg,x,\"dog, red ball\"\na.jpg,y,\"['sea', 'dog']\"\nb.jpg,z,"}
+    )
+    assert read(root, "concepts") == {"train": {"a.jpg": ["dog", "red ball", "sea"], "b.jpg": []}}
+
+
 def test_labels_that_look_alike_are_one_class(make):
     root = make({"m.csv": "image,text,label\na.jpg,x,caf\xe9 bar\nb.jpg,y,cafe\u0301\xa0 bar"})
     assert read(root, "label") == {"train": {"a.jpg": "caf\xe9 bar", "b.jpg": "caf\xe9 bar"}}

@@ -35,7 +35,7 @@ def test_agreement_on_held_out_scenes_improves_and_the_features_keep_their_sprea
     held_out, predictor = coloured_scenes(120, 1), Predictor(trainer.model, trainer.processing_class)
 
     def measure():
-        """Agreement beyond that with another scene's text, which a collapse would have too, and the spread."""
+        """Agreement beyond that with another scene's text, which a collapse has too, and the spread."""
         images = predictor.embed_images([one["image"] for one in held_out])
         texts = predictor.embed_texts([one["captions"][0] for one in held_out])
         of_images, of_texts = (loss.log_probabilities(one).argmax(1) for one in (images, texts))

@@ -62,6 +62,8 @@ def test_the_losses_are_those_of_the_backbones_own_outputs(tmp_path, vision, tex
     data = [one | {"captions": ["red " * (n + 1)], "image_id": n} for n, one in enumerate(labelled(5))]
     trainer_for(tmp_path / "out", data, losses="dual_encoder", start=(model, processor))
 
+    shaken(model.classifier, 0.5)
+
     output = model.train()(**ImageTextCollator(processor)(data))
 
     _, images, pool = VISION[vision]
@@ -71,7 +73,9 @@ def test_the_losses_are_those_of_the_backbones_own_outputs(tmp_path, vision, tex
     texts = torch.cat([towers[1](row).last_hidden_state.mean(1) for row in ids])
     cosines = F.normalize(model.vision_proj(pooled)) @ F.normalize(model.text_proj(texts)).T
     contrastive = F.cross_entropy(cosines / 0.1, torch.arange(5))
-    classification = F.cross_entropy(model.classifier(pooled), torch.tensor([0, 1, 2, 0, 1]))
+    classification = F.cross_entropy(
+        model.classifier(F.layer_norm(pooled, pooled.shape[1:])), torch.tensor([0, 1, 2, 0, 1])
+    )
     torch.testing.assert_close(output.losses, {"contrastive": contrastive, "classification": classification})
     torch.testing.assert_close(output.loss, (contrastive + classification) / 2)
 

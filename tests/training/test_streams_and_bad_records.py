@@ -61,6 +61,20 @@ def test_a_stream_that_cannot_serve_is_refused(tmp_path, stream, steps, message)
         trainer_for(tmp_path, stream, max_steps=steps)
 
 
+def test_a_bad_row_of_a_stream_is_named_or_counted(tmp_path):
+    rows = [
+        {"file_name": one["image"], "text": "red" * (n != 2)} for n, one in enumerate(on_disk(tmp_path, 4))
+    ]
+    stream, options = (
+        Dataset.from_list(rows).to_iterable_dataset(),
+        {"max_steps": 2, "per_device_train_batch_size": 4},
+    )
+    with pytest.raises(InputError, match=r"\[2\]: empty caption"):
+        trainer_for(tmp_path / "out", stream, **options)
+    trainer = trainer_for(tmp_path / "out", stream, skip_bad_records=True, **options)
+    assert trainer.train().metrics["skipped_records"] == 2
+
+
 def test_skipping_bad_records_gives_the_run_without_them(tmp_path, capsys):
     good = on_disk(tmp_path, 6)
     bad = [
