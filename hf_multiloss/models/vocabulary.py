@@ -17,6 +17,7 @@ from hf_multiloss.models.text import VocabularyHead
 # Above an English set's odd "café", and far below any language that is written with accents or vowel signs.
 SHARE_OF_TEXTS_WITH_MARKS = 0.05
 WORDS_AT_ONCE = 10_000
+COSINE_OF_UNTRAINED_ROWS = 0.8  # with the mean row
 
 
 def fit_first_token(tokenizer: Any, text_config: Any, asks_questions: bool) -> None:
@@ -46,7 +47,8 @@ def extend_vocabulary(model: Any, tokenizer: Any, texts: Collection[str], seed: 
     ):
         backend.normalizer.strip_accents = tokenizer.strip_accents = False
         tokenizer.init_kwargs["strip_accents"] = False
-    if not (new := _missing_tokens(backend, texts)):
+    words = _words_of(backend, texts)
+    if not (new := _missing_tokens(backend.model, words)):
         return []
     if isinstance(model, MultiLossBlip):
         _reserve_markers(tokenizer, model.config.text_config)
@@ -60,7 +62,8 @@ def extend_vocabulary(model: Any, tokenizer: Any, texts: Collection[str], seed: 
         unk_token=backend.model.unk_token,
         continuing_subword_prefix=backend.model.continuing_subword_prefix,
     )
-    _add_rows(model, len(new), seed)
+    used = {token.id for word in words for token in backend.model.tokenize(word) if not token.value.isascii()}
+    _add_rows(model, len(new), sorted(row for row in used if row < rows), seed)
     return new
 
 
@@ -95,12 +98,15 @@ def _has_marks(text: str) -> bool:
     return len(apart) > len(text) or any(unicodedata.category(one) == "Mn" for one in apart)
 
 
-def _missing_tokens(backend: Any, texts: Iterable[str]) -> list[str]:
+def _words_of(backend: Any, texts: Iterable[str]) -> set[str]:
     chunks, words = list({chunk for text in texts for chunk in text.split()}), set()
     for start in range(0, len(chunks), WORDS_AT_ONCE):
         plain = backend.normalizer.normalize_str(" ".join(chunks[start : start + WORDS_AT_ONCE]))
         words |= {word for word, _ in backend.pre_tokenizer.pre_tokenize_str(plain)}
-    model = backend.model
+    return words
+
+
+def _missing_tokens(model: WordPiece, words: set[str]) -> list[str]:
     needed = {
         (model.continuing_subword_prefix if place else "") + character
         for word in words
@@ -117,12 +123,25 @@ def _layers(model: Any) -> list[Any]:
 
 
 @torch.no_grad()
-def _add_rows(model: Any, count: int, seed: int) -> None:
-    """In place, which keeps the sharing. Each new row is drawn like the old ones, so no two start alike."""
+def _add_rows(model: Any, count: int, foreign: list[int], seed: int) -> None:
+    """In place, which keeps the sharing. New rows are random, as long as the old ones, and around zero.
+
+    The mean row would be a poor centre: training pushes every token that never occurs towards it. For the
+    same reason the `foreign` tokens that lie there are drawn anew. BLIP has 246 such Chinese characters.
+    """
     generator = torch.Generator().manual_seed(seed)
     for weight in vocabulary_parameters(model):
-        noise = torch.randn(count, *weight.shape[1:], generator=generator).to(weight)
-        weight.data = torch.cat([weight, weight.mean(0) + weight.std(0) * noise])
+        if weight.ndim == 1:
+            weight.data = torch.cat([weight, weight.mean().expand(count)])
+            continue
+        nearness = torch.cosine_similarity(weight[foreign], weight.mean(0, keepdim=True)).tolist()
+        untrained = [
+            row for row, one in zip(foreign, nearness, strict=True) if one > COSINE_OF_UNTRAINED_ROWS
+        ]
+        noise = torch.randn(count + len(untrained), weight.shape[1], generator=generator).to(weight)
+        drawn = noise * weight.square().mean().sqrt()
+        weight.data = torch.cat([weight, drawn[:count]])
+        weight[untrained] = drawn[count:]
     for layer in _layers(model):
         setattr(
             layer, "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features", len(layer.weight)

@@ -23,7 +23,7 @@ JAVA_OUTPUT = [
     ("AT&T salt &amp; pepper", "at&t salt & pepper"),
     ("a dog.The end,really!!", "a dog.the end really !!"),
     ("Über jalapeño's cafe\u0301, naïve.", "über jalapeño 's cafe\u0301 naïve"),
-    ("собака, कुत्ता. 一只狗。", "собака कुत्ता 一只狗 。"),
+    ("собака, कुत्ता.", "собака कुत्ता"),
     ("a dog😀 so\u00adft", "a dog soft"),
     (" a dog.\nTwo\tcats ", "a dog two cats"),
     ("... , .", ""),

@@ -80,7 +80,7 @@ def test_help_answers_without_torch():
         ("the dog ' s bowl isn ' t full", "the dog's bowl isn't full"),
         ("1 , 000 people at 10 : 30 ( u . s . time )", "1,000 people at 10:30 (u.s. time)"),
         ('a sign says " stop " for $ 5', 'a sign says "stop" for $5'),
-        ("一 只 狗 runs", "一只狗 runs"),
+        ("穿 t 恤 的 3 个 孩 子 。", "穿t恤的3个孩子。"),
     ],
 )
 def test_captions_are_joined_as_people_write_them(split, written):

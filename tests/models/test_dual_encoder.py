@@ -161,7 +161,7 @@ def test_classes_come_from_names_numbers_or_a_class_label_and_a_trained_head_is_
 
 def test_blip_takes_the_classification_loss_too(tmp_path):
     losses = {"classification": ClassificationLoss()}
-    options = {"max_steps": 40, "learning_rate": 3e-3, "head_warmup_steps": 0, "augment": False}
+    options = {"max_steps": 100, "learning_rate": 3e-3, "head_warmup_steps": 0, "augment": False}
     trainer = trainer_for(tmp_path, labelled(3), None, losses, task="retrieval", **options)
     trainer.train()
     trainer.save_model()

@@ -103,6 +103,20 @@ def test_every_task_extends_its_vocabulary_once(tmp_path, task):
     assert (trainer.model.new_tokens > 0, again.model.new_tokens) == (True, 0)
 
 
+def test_known_characters_that_were_never_trained_start_anew(shared, tmp_path):
+    start = shared / "reference/captioner"
+    model, processor = MultiLossBlip.from_pretrained(start), transformers.AutoProcessor.from_pretrained(start)
+    rows, ids = (
+        model.get_input_embeddings().weight.data,
+        processor.tokenizer.convert_tokens_to_ids(list("一上人a")),
+    )
+    rows += 0.01
+    rows[ids[1:]] = 0.01  # on the mean; of these only 上 is both foreign and used
+    before = rows[ids].clone()
+    trainer_for(tmp_path, with_captions(["一只狗在a上"]), start=(model, processor))
+    assert (model.get_input_embeddings().weight[ids] == before).all(1).tolist() == [True, False, True, True]
+
+
 def test_extending_can_be_turned_off(tmp_path):
     assert trainer_for(tmp_path, with_captions(CHINESE), extend_vocabulary=False).model.new_tokens == 0
 

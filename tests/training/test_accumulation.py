@@ -56,7 +56,14 @@ def test_with_dropout_the_gradient_is_that_of_one_graph_over_the_micro_batches(t
 def test_inexact_accumulation_has_no_first_pass_and_compares_within_a_micro_batch(tmp_path):
     losses = {"lm": LanguageModelingLoss(), "itc": ContrastiveLoss(0.7)}
     trainer = trainer_for(
-        tmp_path, records(6), None, losses, exact_accumulation=False, **ONE_STEP, **THREE_ROUNDS
+        tmp_path,
+        records(6),
+        None,
+        losses,
+        exact_accumulation=False,
+        monitor_steps=0,
+        **ONE_STEP,
+        **THREE_ROUNDS,
     )
     model, batches = trainer.model, list(trainer.get_train_dataloader())
     pairs = torch.tensor([len(batch["input_ids"]) for batch in batches])

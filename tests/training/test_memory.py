@@ -42,7 +42,7 @@ def test_a_tighter_limit_brings_checkpointing_then_smaller_micro_batches_and_the
             args.activation_checkpointing,
         )
 
-    limit, plans = 6e6 / GIB, {}
+    limit, plans = 9e6 / GIB, {}
     with pytest.raises(InputError, match=r"needs at least .* Try --use_peft"):
         while True:
             plans[plan(limit)] = limit

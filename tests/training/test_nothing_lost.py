@@ -153,8 +153,10 @@ class Breaks(Loss):
         super().__init__()
         self.steps, self.value, self.step = steps, value, 0
 
-    def forward(self, features):
+    def start_step(self, model):
         self.step += 1
+
+    def forward(self, features):
         zero = 0 * features.text_embeds.sum()
         if self.step not in self.steps:
             return zero

@@ -27,7 +27,7 @@ def logs_with(trainer, key):
 
 
 def test_each_loss_is_logged_beside_the_total_and_reaches_tensorboard(tmp_path):
-    options = {"max_steps": 4, "logging_steps": 2, "gradient_accumulation_steps": 2}
+    options = {"max_steps": 4, "logging_steps": 2, "gradient_accumulation_steps": 2, "monitor_steps": 4}
     trainer = trainer_for(tmp_path, records(20), records(5, 1), report_to="tensorboard", **options)
     trainer.train()
 
@@ -39,7 +39,14 @@ def test_each_loss_is_logged_beside_the_total_and_reaches_tensorboard(tmp_path):
             assert entry[f"{prefix}loss"] == pytest.approx(lm + 0.5 * itc + 0.5 * itm, rel=1e-5)
     [events] = tmp_path.rglob("events.*")
     tags = EventAccumulator(str(events)).Reload().Tags()["scalars"]
-    assert {"train/loss_lm", "train/loss_itc", "train/loss_itm", "eval/loss_itm", "eval/cider"} <= set(tags)
+    assert {
+        "train/loss_lm",
+        "train/loss_itc",
+        "train/loss_itm",
+        "eval/loss_itm",
+        "eval/cider",
+        "train/grad_norm_itc",
+    } <= set(tags)
 
 
 def test_a_step_is_plain_gradient_descent_on_the_weighted_sum(tmp_path):
