@@ -13,7 +13,7 @@ from hf_multiloss.data.options import DataOptions, options_in
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        prog="hf-multiloss", description="Check data, or use a model trained with hf_multiloss."
+        prog="hf-multiloss", description="Check data, convert a checkpoint, or use a trained model."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -59,6 +59,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
     report.add_argument("--output", metavar="FILE", help="by default RUN/report.html, or comparison.html")
 
+    about = "turn a .pth checkpoint of the BLIP authors' code into a model folder"
+    convert = commands.add_parser("convert", help=about, description=f"T{about[1:]}.")
+    convert.set_defaults(run=_convert)
+    convert.add_argument("file", metavar="FILE", help="of pre-training, captioning, retrieval or VQA")
+    convert.add_argument("output_dir", metavar="OUTPUT_DIR", help="a new or empty folder")
+    convert.add_argument("--tokenizer", help="a folder or a Hub name; by default bert-base-uncased")
+    convert.add_argument("--prompt", help="text before every caption; by default the one it was trained with")
+    for flag in ("--vision_heads", "--text_heads"):
+        convert.add_argument(flag, type=int, help="attention heads; by default the tower's width over 64")
+
     options = parser.parse_args(arguments)
     with exit_on_input_error():
         options.run(options)
@@ -88,6 +98,14 @@ def _check(options: argparse.Namespace) -> None:
     if problems:
         raise InputError(f"{options.data} has {counted(len(problems), 'problem')}. {FIX_OR_SKIP}")
     print("No problems found.")
+
+
+def _convert(options: argparse.Namespace) -> None:
+    from hf_multiloss.models.converting import convert
+
+    names = ("tokenizer", "prompt", "vision_heads", "text_heads")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    print("\n".join(convert(Path(options.file), Path(options.output_dir), **given)))
 
 
 def _report(options: argparse.Namespace) -> None:
