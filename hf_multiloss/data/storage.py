@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow
 from datasets import Dataset, DatasetInfo, Features, Image, List, Value, concatenate_datasets
 
+from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.rows import PLACES
 from hf_multiloss.data.splits import has_image_paths
 
@@ -33,6 +34,15 @@ def to_dataset(records: Sequence[dict[str, Any]]) -> Dataset:
     """A key that only some of the records have is None in the others."""
     keys = {key for record in records for key in record}
     features = Features({key: feature for key, feature in _FEATURES.items() if key in keys})
+    for key in sorted(keys - _FEATURES.keys()):
+        try:
+            features |= Features.from_arrow_schema(
+                pyarrow.table({key: [one.get(key) for one in records]}).schema
+            )
+        except pyarrow.ArrowException as error:
+            raise InputError(
+                f'The column "{key}" mixes numbers, texts or lists. Make it all one kind.'
+            ) from error
     if records and isinstance(records[0].get("image"), dict):
         features["image"] = Image(decode=False)
     # `Dataset.from_dict` goes over every value in Python, and copies the table to take its fingerprint.
@@ -46,6 +56,7 @@ def to_dataset(records: Sequence[dict[str, Any]]) -> Dataset:
 def with_columns(records: Dataset, values: Sequence[dict[str, Any]]) -> Dataset:
     """Each record with the keys of its entry in `values`, in place of those that it had."""
     # `add_column` first writes a selection out, images and all. So join the whole table, and select again.
+    # `datasets` has no public way to a selection's rows, nor to a fingerprint without hashing the images.
     whole = Dataset(records.data, info=records.info.copy(), fingerprint=records._fingerprint)
     rows = range(len(records)) if records._indices is None else records._indices.column(0).to_pylist()
     value_of = dict(zip(rows, values, strict=True))
