@@ -41,9 +41,11 @@ def main(arguments: list[str] | None = None) -> None:
 
     before = trainer.predict(data["validation"], metric_key_prefix="before")
     training = trainer.train()
-    trainer.save_model()
+    trainer.save_model(push=False)
 
     report_results(trainer, data, before, training)
+    if args.push_to_hub:  # last, so that the card has the scores
+        trainer.push_to_hub(dataset=recipe.dataset_name)
     say_what_comes_next(trainer, recipe.dataset_name is None, "IMAGES...", "recipes/dual_encoder.py")
 
 

@@ -15,7 +15,7 @@ JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _:
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _NUMBER = r"-?\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?(?=[\s,\]])"
 _OBJECT = rf"""\{{(?:{_QUOTED}|[^{{}}'"])*+\}}"""
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def as_text(value: object) -> str:
@@ -35,7 +35,7 @@ def fault_of(value: object, role: str) -> str | None:
         fault = f"that is not text ({text:.60})"
     elif len(text) > MAX_TEXT_LENGTH:
         fault = f"of {len(text):,} characters (the limit is {MAX_TEXT_LENGTH:,})"
-    elif _LONE_SURROGATE.search(text):
+    elif LONE_SURROGATE.search(text):
         fault = "cut in the middle of a character"
     else:
         return None

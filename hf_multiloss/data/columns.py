@@ -38,10 +38,13 @@ class Columns(NamedTuple):
     captions: list[str]
     answers: list[str]  # With a question column but none of these, its cells hold whole questions.
     others: dict[str, str]  # By their role in `NAMES`.
+    extras: list[str]
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([self.image, *self.captions, *self.answers, *self.others.values()]))
+        return list(
+            dict.fromkeys([self.image, *self.captions, *self.answers, *self.others.values(), *self.extras])
+        )
 
     def read(self, place: str, cells: Mapping[str, Any]) -> Row:
         others = {role: cells.get(column) for role, column in self.others.items()}
@@ -57,6 +60,7 @@ class Columns(NamedTuple):
             as_category(others["label"]) if "label" in others else None,
             cells.get(FAULT),
             _concepts_in(others["concepts"]) if "concepts" in others else None,
+            {name: _extra_value(cells.get(name)) for name in self.extras} if self.extras else None,
         )
 
     def _questions(self, cells: Mapping[str, Any], others: Mapping[str, Any]) -> list[Question]:
@@ -95,9 +99,11 @@ def find_columns(
         captions = several("caption", captions)
     if captions or are_whole or named["label"]:
         optional.append("label")
-    return Columns(
-        image, captions, answers, others | {role: found[role][0] for role in optional if found[role]}
-    )
+    others |= {role: found[role][0] for role in optional if found[role]}
+    extras = [name.strip() for name in options.extra_columns.split(",")] if options.extra_columns else []
+    if lacking := [name for name in extras if name not in names]:
+        raise NoColumnError(f'{source}: --extra_columns "{lacking[0]}" is not among {_quoted(names)}.')
+    return Columns(image, captions, answers, others, extras)
 
 
 def only_column(
@@ -163,6 +169,16 @@ def _filled(cells: Mapping[str, Any], columns: list[str]) -> list[object]:
     """Of numbered columns, an image with fewer texts leaves some empty."""
     values = [cells.get(column) for column in columns]
     return [value for value in values if as_text(value)] if len(values) > 1 else values
+
+
+def _extra_value(cell: object) -> Any:
+    """A number where it reads as one, a list of such values, a text, or None for an empty cell."""
+    if isinstance(cell, list):
+        return list(map(_extra_value, cell))
+    try:
+        return float(as_text(cell))
+    except ValueError:
+        return as_text(cell) or None
 
 
 def _concepts_in(cell: object) -> list[str]:

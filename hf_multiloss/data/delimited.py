@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.images import IMAGE_SUFFIXES
 from hf_multiloss.data.parsing import read_text
 from hf_multiloss.data.rows import FAULT
 
@@ -62,11 +63,24 @@ def _cells_by_row(
                 raise InputError(f"{file}, row {number}: {_explain(error)}.") from error
             yield number, {FAULT: _explain(error)}
             continue
+        if rows.line_num > lines_read + 1 and _holds_a_row(cells, rows.dialect.delimiter):
+            raise InputError(
+                f"{file}, row {number}: a quote opens a text that runs on over the next rows. Close the "
+                'quote, or put the whole text in quotes and write the quote inside it as "".'
+            )
         if "".join(cells[width:]).strip():
             advice = "Put double quotes around a text that contains the separator, or name the column"
             yield number, {FAULT: f"more cells than the header has names. {advice}"}
         elif named := cells_by_name(header, cells):
             yield number, named
+
+
+def _holds_a_row(cells: Sequence[str], delimiter: str) -> bool:
+    """Whether a later line of a cell has a cell of its own that names an image."""
+    later = (line for cell in cells for line in cell.split("\n")[1:] if delimiter in line)
+    return any(
+        part.strip().lower().endswith(IMAGE_SUFFIXES) for line in later for part in line.split(delimiter)
+    )
 
 
 def _explain(error: csv.Error) -> str:

@@ -15,6 +15,7 @@ class DataOptions:
     question_column: str | None = _option("The column of questions.")
     answer_column: str | None = _option("The column of answers, or several with commas between them.")
     label_column: str | None = _option("The column of classes.")
+    extra_columns: str | None = _option("More columns for the records to keep, for a loss of your own.")
     image_folder: str | None = _option("The folder that the image names start from.")
     dataset_config_name: str | None = _option("Which configuration of a Hub dataset to load.")
 

@@ -39,6 +39,7 @@ class Row(NamedTuple):
     label: str | None = None
     fault: str | None = None  # Why the row could not be taken apart.
     concepts: Sequence[str] | None = None
+    extras: dict[str, Any] | None = None
 
     def faults(self) -> list[str]:
         """All that is wrong, apart from the image."""
@@ -85,6 +86,8 @@ class Records:
         for kind, texts in row.texts().items():
             record.setdefault(kind, []).extend(texts)
             record.setdefault(PLACES[kind], []).extend([row.place] * len(texts))
+        for name, value in (row.extras or {}).items():  # the first that an image's rows give
+            record[name] = value if record.get(name) is None else record[name]
         if row.concepts is not None:
             record["concepts"] = list(dict.fromkeys([*record.get("concepts", ()), *row.concepts]))
         if row.label is not None:

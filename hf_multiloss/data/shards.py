@@ -15,6 +15,7 @@ from typing import Any
 
 from datasets import Dataset, Features, Image, IterableDataset, Value
 
+from hf_multiloss.data.cells import LONE_SURROGATE
 from hf_multiloss.data.containers import by_split
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.folders import files_under
@@ -23,7 +24,7 @@ from hf_multiloss.data.parsing import decode, parse_json, text_lines
 from hf_multiloss.data.rows import FAULT
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
-ROWS_THAT_GIVE_COLUMNS = 20
+ROWS_THAT_GIVE_COLUMNS = 100
 ROWS_WRITTEN_AT_ONCE = 100
 
 
@@ -37,7 +38,7 @@ def _open(shards: list[Path], streaming: bool) -> Dataset | IterableDataset:
     first = list(islice(_samples(shards[0]), ROWS_THAT_GIVE_COLUMNS))
     if not any("image" in cells for cells in first):
         cause = next((cells[FAULT] for cells in first if FAULT in cells), "it starts with no image")
-        raise InputError(f"{shards[0]}: not a WebDataset shard ({cause}). Pack 0001.jpg beside 0001.txt.")
+        raise InputError(f"{shards[0]}: not a WebDataset shard ({cause}). Pack it with tar --sort=name.")
     names = (*dict.fromkeys(name for cells in first for name in cells if name != FAULT), FAULT)
     features = Features({**dict.fromkeys(names, Value("string")), "image": Image(decode=False)})
     # The times are part of the cache's key, so a rewritten shard is read again.
@@ -88,5 +89,5 @@ def _as_cell(value: object) -> str | None:
     """Samples need not agree on their types, so all is text, as in a CSV file."""
     if isinstance(value, str):
         # Arrow cannot store half a character. As a JSON list it survives, to be reported with its row.
-        return value if value.isprintable() else json.dumps([value])
+        return json.dumps([value]) if LONE_SURROGATE.search(value) else value
     return None if value is None else json.dumps(value)

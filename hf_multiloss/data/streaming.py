@@ -104,7 +104,7 @@ def _record(
     row = read_row(f"{place}[{index}]", {**cells, columns.image: _name_of(image)}, columns, features)
     image_id = row.image if isinstance(image, str) else content_id(image)
     faults = row.faults() or [NO_IMAGE] * (not image_id)
-    extras = {"label": row.label, "concepts": row.concepts}
+    extras = {"label": row.label, "concepts": row.concepts, **(row.extras or {})}
     record = {"image": image, "image_id": image_id} | {
         key: one for key, one in extras.items() if one is not None
     }

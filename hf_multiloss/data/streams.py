@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
+from PIL import Image
+
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.records import Record
@@ -24,7 +26,7 @@ def start_of(stream: Iterable[Record]) -> list[Record]:
             "The training data can be read only once. Give a stream that can start again, such as "
             "`datasets.IterableDataset.from_generator(function)`."
         )
-    return list(islice(_one_pass(stream, 0), RECORDS_TO_PLAN_WITH))
+    return list(map(_with_small_image, islice(_one_pass(stream, 0), RECORDS_TO_PLAN_WITH)))
 
 
 @dataclass
@@ -51,6 +53,12 @@ class StreamSampler:
         for _ in range(self.rounds):
             mine = list(islice(numbered, self.batch_size * self.processes))[start : start + self.batch_size]
             yield [Draw(record, stable_key(self.seed, "augmentation", number)) for number, record in mine]
+
+
+def _with_small_image(record: Record) -> Record:
+    """Planning needs no pixels, and thousands of decoded photographs would fill the memory."""
+    has_pixels = isinstance(record.get("image"), Image.Image | dict)
+    return {**record, "image": Image.new("RGB", (8, 8))} if has_pixels else record
 
 
 def _one_pass(stream: Iterable[Record], epoch: int) -> Iterator[Record]:

@@ -38,6 +38,8 @@ class ConceptAlignmentLoss(Loss):
         temperature: float = 0.1,
     ) -> None:
         super().__init__(weight)
+        if isinstance(concepts, str):
+            raise InputError(f'The concepts are the text "{concepts}". Give a list, such as ["dog", "sea"].')
         given = None if vectors is None else torch.as_tensor(vectors, dtype=torch.float32).detach().clone()
         if given is not None and (given.ndim != 2 or len(given) != len(concepts or given)):
             raise InputError(
@@ -53,8 +55,15 @@ class ConceptAlignmentLoss(Loss):
     def set_up(self, embedding_width: int, records: Iterable[Mapping[str, Any]]) -> None:
         if self.projection is not None:
             return
+        of_records = {tuple(_names(record.get("concepts"))) for record in records}
+        found = sorted({name for names in of_records for name in names})
         if self.fixed is None and not self.concepts:
-            self.concepts = sorted({name for record in records for name in _names(record.get("concepts"))})
+            self.concepts = found
+        elif of_records and self.concepts and set(found).isdisjoint(self.concepts):
+            raise InputError(
+                f"No record has any of the concepts {self.concepts[:5]}, so their loss would be 0. The "
+                f"records have {found[:5]}."
+            )
         if len(self.concepts if self.fixed is None else self.fixed) < 2:
             raise InputError(
                 'Concept alignment needs two or more concepts. Give the records "concepts": ["dog", "sea"], '

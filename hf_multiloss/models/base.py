@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.sampling import without_images
 from hf_multiloss.models.linear import Linear
-from hf_multiloss.models.opening import check_nothing_is_missing, model_type, opening
+from hf_multiloss.models.opening import check_nothing_is_missing, hub_name, model_type, opening
 from hf_multiloss.models.text import EncodedImages
 from hf_multiloss.objective.gradients import with_gradient_of
 from hf_multiloss.objective.loss import EMBEDDING_PARTS, Loss
@@ -65,6 +65,7 @@ class MultiLossModel(PreTrainedModel):
         if model._forget_extras_if_only_they_lack(report["missing_keys"]):
             model, report = load(**options | {"config": model.config})
         check_nothing_is_missing(name, report["missing_keys"])
+        model.base_models = [name] if hub_name(name) else model.base_models
         return (model, report) if wants_report else model  # type: ignore[return-value]
 
     @property
@@ -79,6 +80,16 @@ class MultiLossModel(PreTrainedModel):
     @property
     def classes(self) -> list[str]:
         return self.config.multiloss["classes"]
+
+    @property
+    def base_models(self) -> list[str]:
+        """The Hub names of what it started from. A model opened from a folder keeps that folder's."""
+        return self.config.multiloss.get("base_models", [])
+
+    @base_models.setter
+    def base_models(self, names: list[Any]) -> None:
+        if names:
+            self.config.multiloss["base_models"] = names
 
     def is_trained(self, *parts: str) -> bool:
         """Whether the model has them, and not just to fill its layout."""

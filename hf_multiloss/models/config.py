@@ -31,6 +31,7 @@ class MultiLossConfig(BlipConfig):
     - `classes`: the names of the classifier's outputs
     - `shared_text`: whether encoder and decoder share all but self-attention
     - `loss_state`: shape and type of each tensor that belongs to a loss
+    - `base_models`: the Hub names of what it was fine-tuned from, if any
     - `prompt`: the text that every caption was trained to follow
     """
 

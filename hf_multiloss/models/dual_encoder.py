@@ -22,6 +22,7 @@ from hf_multiloss.models.backbones import (
 )
 from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
 from hf_multiloss.models.config import read_record
+from hf_multiloss.models.opening import hub_name
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NO_FUSION = (
@@ -112,7 +113,9 @@ class DualEncoder(MultiLossModel):
             use_vision_pooler=use_pooler,
         )
         config.multiloss |= {"parts": list(PROJECTIONS), "untrained": list(PROJECTIONS)}
-        return cls(config, vision_model, text_model)
+        model = cls(config, vision_model, text_model)
+        model.base_models = [name for source in (vision, text) if (name := hub_name(source))]
+        return model
 
     @staticmethod
     def processor_for(vision: Any = DEFAULT_VISION, text: Any = DEFAULT_TEXT) -> Any:

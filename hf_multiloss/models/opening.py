@@ -1,8 +1,10 @@
 """Clear errors for a checkpoint that cannot be used."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
@@ -29,6 +31,12 @@ def model_type(name: str | os.PathLike, options: Mapping[str, Any], advice: str 
     locating = {key: options[key] for key in LOCATING_OPTIONS if key in options}
     with opening("config", name, advice):
         return PreTrainedConfig.get_config_dict(name, **locating)[0].get("model_type")
+
+
+def hub_name(source: object) -> str | None:
+    """None for a path, which must not travel with a model."""
+    is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
+    return str(source) if is_name and not Path(str(source)).exists() else None
 
 
 def check_nothing_is_missing(name: str | os.PathLike, missing: Collection[str]) -> None:

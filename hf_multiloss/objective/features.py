@@ -201,7 +201,10 @@ class Features:
         records = self.batch.get("fields") or [{}] * len(self.batch["pixel_values"])
         values = [default if (value := record.get(name)) is None else value for record in records]
         if any(value is None for value in values):
-            raise InputError(f'A loss reads the field "{name}", which a record lacks.')
+            raise InputError(
+                f'A loss reads the field "{name}", which a record lacks. Loading keeps such a column of a '
+                f"table only with --extra_columns {name}."
+            )
         return values
 
     def log(self, name: str, value: Tensor) -> None:

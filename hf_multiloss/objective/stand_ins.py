@@ -29,12 +29,15 @@ def standing_in(model: Any, weights: Mapping[str, Tensor]) -> Iterator[None]:
 @contextmanager
 def leaving_no_trace(model: Any) -> Iterator[None]:
     """Puts back what a training pass may change: buffers, the losses' run state and the random state."""
-    buffers, run_state = [buffer.clone() for buffer in model.buffers()], model.losses.run_state
+    run_state = model.losses.run_state
+    # A teacher changes only between steps, and is as large as the model.
+    changing = [*model.buffers(), *(value for name, value in run_state.items() if ".teacher." not in name)]
+    copies = [value.clone() for value in changing]
     device = model.device
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             yield
     finally:
         model.losses.load_run_state(run_state)
-        for buffer, before in zip(model.buffers(), buffers, strict=True):
-            buffer.detach().copy_(before)
+        for value, before in zip(changing, copies, strict=True):
+            value.detach().copy_(before)

@@ -40,11 +40,14 @@ def named(prefix: str, entry: Entry) -> dict[str, float]:
     }
 
 
-def norms_after_warmup(entry: Entry) -> dict[str, float]:
-    """As they would be if no new head were held back. Losses without gradient are left out."""
-    reach, norms = named("warmup_", entry), named("grad_norm_", entry)
+def norms_in_full(entry: Entry) -> dict[str, float]:
+    """As they would be if neither warm-up nor schedule held a loss back. Those of 0 are left out."""
+    reach, scheduled = named("warmup_", entry), named("scheduled_", entry)
+    shares = {name: reach.get(name, 1) * scheduled.get(name, 1) for name in named("grad_norm_", entry)}
     return {
-        name: norm / reach.get(name, 1) for name, norm in norms.items() if norm > 0 and reach.get(name, 1)
+        name: norm / shares[name]
+        for name, norm in named("grad_norm_", entry).items()
+        if norm * shares[name] > 0
     }
 
 
@@ -55,12 +58,14 @@ def ratio(name: str, norms: Mapping[str, float]) -> float:
 
 
 def damping(norms: Mapping[str, float]) -> dict[str, float]:
-    """Factors of at most 1 under which no norm exceeds `BALANCED_RATIO` times the mean of the others."""
-    damped = dict(norms)
-    for _ in range(200):  # lowering one norm lowers the others' limit, so this closes in from above
-        for name in damped:
-            damped[name] /= max(1, ratio(name, damped) / BALANCED_RATIO)
-    return {name: damped[name] / norm for name, norm in norms.items()}
+    """A factor for the largest norm, if it is over `BALANCED_RATIO` times the mean of the others.
+
+    It is never taken below the second largest, or one weak loss would drag all the others down.
+    """
+    if len(norms) < 2:
+        return {}
+    largest, second = sorted(norms, key=lambda name: -norms[name])[:2]
+    return {largest: min(1, max(BALANCED_RATIO / ratio(largest, norms), norms[second] / norms[largest]))}
 
 
 def _dominance(measured: Sequence[Entry]) -> Iterator[Finding]:
@@ -68,16 +73,28 @@ def _dominance(measured: Sequence[Entry]) -> Iterator[Finding]:
     for window in _windows(measured, MEASUREMENTS_TO_DOMINATE):
         last = window[-1]
         for name in sorted(named("grad_norm_", last).keys() - blamed):
-            # Both now and after the warm-up, which lets some losses in late on purpose.
+            earlier, latest = (entry.get(f"weight_{name}", 1) for entry in (window[0], last))
+            if latest < 0.9 * earlier:  # it is being turned down already
+                continue
+            # Both now and in full, since warm-ups and schedules hold some losses back on purpose.
             now = [ratio(name, named("grad_norm_", entry)) for entry in window]
-            if min(*now, *(ratio(name, norms_after_warmup(entry)) for entry in window)) > DOMINANT_RATIO:
+            if min(*now, *(ratio(name, norms_in_full(entry)) for entry in window)) > DOMINANT_RATIO:
                 blamed.add(name)
-                factors = damping(norms_after_warmup(last))
-                weights = {loss: one * factors.get(loss, 1) for loss, one in named("weight_", last).items()}
+                factors = damping(norms_in_full(last))
+                weights = {loss: one * factors.get(loss, 1) for loss, one in _given_weights(last).items()}
                 flag = ",".join(f"{loss}={weight:.2g}" for loss, weight in weights.items())
                 subject, times = f"{name} dominates", f"{now[-1]:.{int(now[-1] < 10)}f}x"
                 text = f"{subject}: {times} the others; try --loss_weights {flag}"
                 yield Finding(last["step"], subject, text)
+
+
+def _given_weights(entry: Entry) -> dict[str, float]:
+    """Without the schedule. One that it has taken to 0 is unknown, and any positive number keeps it on."""
+    scheduled = named("scheduled_", entry)
+    return {
+        name: weight / scheduled.get(name, 1) if weight else 1
+        for name, weight in named("weight_", entry).items()
+    }
 
 
 def _opposition(measured: Sequence[Entry]) -> Iterator[Finding]:

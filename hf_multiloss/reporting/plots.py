@@ -58,8 +58,8 @@ class Chart(NamedTuple):
         return not self.is_score and bool(values) and 0 < RANGE_FOR_LOG_SCALE * min(values) < max(values)
 
 
-def draw(chart: Chart, last_step: int) -> bytes:
-    """As SVG."""
+def draw(chart: Chart, last_step: int, stands_alone: bool = False) -> bytes:
+    """As SVG for the page, or as a PNG that stands alone, with a legend."""
     with matplotlib.style.context(["default", STYLE]):  # whatever the user's own style is
         figure = Figure(figsize=(3.7, 2.2))
         axes = figure.add_axes((0.135, 0.12, 0.83, 0.84))
@@ -70,7 +70,11 @@ def draw(chart: Chart, last_step: int) -> bytes:
         if chart.is_logarithmic:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,), numticks=7))
         picture = io.BytesIO()
-        figure.savefig(picture, format="svg", metadata={"Date": None})
+        if stands_alone:
+            axes.legend(axes.lines, [line.label for line in chart.lines], frameon=False)
+            figure.savefig(picture, format="png", dpi=170)
+        else:
+            figure.savefig(picture, format="svg", metadata={"Date": None})
     return picture.getvalue()
 
 

@@ -131,6 +131,7 @@ class MultiLossArguments(TrainingArguments):
     save_steps: float | None = flag(None, "Steps between checkpoints.")  # type: ignore[assignment]
     load_best_model_at_end: bool | None = switch("By default on when the run evaluates and saves.")  # type: ignore[assignment]
     save_total_limit: int | None = flag(2, "Checkpoints to keep. The best is always one of them.")
+    hub_private_repo: bool | None = switch("Make the repository private, and refuse one that is public.")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in output_dir.")
     logging_steps: float = flag(10, "Steps between log lines.")
     logging_first_step: bool = flag(True, "Log the first step too.")

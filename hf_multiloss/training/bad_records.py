@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from PIL import Image
 
+from hf_multiloss.data.collator import NO_LABEL, class_numbers
 from hf_multiloss.data.errors import InputError, TrainingStopped
 from hf_multiloss.data.records import Record, name_of
 from hf_multiloss.data.rows import listing
@@ -33,10 +34,12 @@ class CarefulCollator:
     max_tokens: int
     sound: Record
     keeps_places: bool
+    classes: Sequence[str]  # those that every label must be among, if any
 
     @classmethod
     def of(cls, collate: Callable[..., Any], model: Any, checked: Records, keeps_places: bool) -> Self:
-        return cls(collate, model.max_text_tokens, next(without_images(checked)), keeps_places)
+        classes = model.classes if "classifier" in model.losses.parts and not keeps_places else ()
+        return cls(collate, model.max_text_tokens, next(without_images(checked)), keeps_places, classes)
 
     def __call__(self, records: Sequence[Record]) -> dict[str, Any]:
         if any(record.get("filler") for record in records):
@@ -57,7 +60,13 @@ class CarefulCollator:
 
     def _collate(self, records: Sequence[Record]) -> dict[str, Any]:
         batch = self.collate(records)
-        if (length := batch["input_ids"].shape[1] + len(batch["prompt_ids"])) > self.max_tokens:
+        if self.classes and (class_numbers(batch["label_keys"], self.classes) == NO_LABEL).any():
+            raise InputError(
+                f"{name_of(records[0])} has the label {records[0].get('label')!r}, which is not a class. A "
+                "stream's classes are those of its start and of the validation set, so shuffle it well."
+            )
+        lengths = (batch[name].shape[1] for name in ("input_ids", "answer_ids") if name in batch)
+        if (length := max(lengths) + len(batch["prompt_ids"])) > self.max_tokens:
             raise InputError(
                 f"{name_of(records[0])} has a text of {length} tokens, but this model takes at most "
                 f"{self.max_tokens}. Shorten it."
@@ -74,6 +83,7 @@ class BadRecords:
     def __init__(self, args: Any) -> None:
         self._args = args
         self.skipped = self._empty_steps = 0
+        self._has_met_unknown = False
 
     def settle(self, batches: Sequence[dict[str, Any]]) -> bool:
         """Takes the faults out of a step's batches, and tells whether any record is left. One gather."""
@@ -93,6 +103,16 @@ class BadRecords:
             self._args.say(f"Skipped: {fault}")
         self.skipped += len(faults)
         return has_records
+
+    def watch_for_unknown(self, batches: Sequence[dict[str, Any]], unknown: int | None) -> None:
+        """A stream's vocabulary is settled by its start, and no check reads the rest."""
+        if (
+            not self._has_met_unknown
+            and unknown
+            and any((one["input_ids"] == unknown).any() for one in batches)
+        ):
+            self._has_met_unknown = True
+            self._args.warn("The stream has characters that its start lacked. They are trained as [UNK].")
 
 
 def _blanked(record: Record) -> Record:

@@ -8,7 +8,7 @@ import torch
 
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.objective.processes import sum_over_processes
-from hf_multiloss.reporting.diagnosis import damping, norms_after_warmup
+from hf_multiloss.reporting.diagnosis import damping, norms_in_full
 from hf_multiloss.training.weight_schedule import scheduled_weight
 
 NEW_NORMS_SHARE = 0.5  # of the running mean of each norm's logarithm
@@ -30,6 +30,11 @@ class FixedWeights:
             for name, loss in self._losses.items()
         }
 
+    def shares(self, step: int, total: int) -> dict[str, float]:
+        """Each scheduled weight, as a share of the given one."""
+        scheduled = FixedWeights.weights(self, step, total)
+        return {name: scheduled[name] / self._losses[name].weight for name in self._schedule}
+
     def learn(
         self, values: Mapping[str, torch.Tensor], logs: Mapping[str, float], weights: Mapping[str, float]
     ) -> None:
@@ -48,15 +53,18 @@ class GradientBalance(FixedWeights):
 
     def weights(self, step: int, total: int) -> dict[str, float]:
         given = super().weights(step, total)
-        known = {name: self._state(name, "log_norm", []) for name in given if given[name]}
-        factors = damping({name: given[name] * math.exp(log[0]) for name, log in known.items() if log})
+        known = {name: self._state(name, "log_norm", []) for name in given}
+        # Of the weights without their schedule, or this would undo it.
+        factors = damping(
+            {name: self._losses[name].weight * math.exp(log[0]) for name, log in known.items() if log}
+        )
         return {name: weight * factors.get(name, 1) for name, weight in given.items()}
 
     def learn(
         self, values: Mapping[str, torch.Tensor], logs: Mapping[str, float], weights: Mapping[str, float]
     ) -> None:
-        for name, norm in norms_after_warmup(logs).items():
-            new = math.log(norm / weights[name])
+        for name, norm in norms_in_full(logs).items():
+            new = math.log(norm * logs.get(f"scheduled_{name}", 1) / weights[name])
             [old] = self._state(name, "log_norm", [new])
             self._keep(name, "log_norm", [old + NEW_NORMS_SHARE * (new - old)])
 
@@ -80,7 +88,7 @@ class UncertaintyBalance(FixedWeights):
         if not totals.isfinite().all():
             return
         for name, total in zip(values, totals.tolist(), strict=True):
-            if weights[name]:
+            if weights[name] and total > 0:  # below 0 the objective has no minimum
                 log, mean, square, steps = self._state(name, "variance", [0, 0, 0, 0])
                 gradient, steps = 0.5 - weights[name] * total, steps + 1
                 mean += (1 - MOMENTUM) * (gradient - mean)

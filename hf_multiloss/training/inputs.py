@@ -111,7 +111,10 @@ def _limits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, int 
 def _require_splits(source: object, data: dict[str, Any], wanted: dict[str, Any]) -> None:
     for split in wanted:
         if split not in data and split != "validation":
-            raise InputError(f'"{source}" has no {split} split, only {", ".join(data)}.')
+            raise InputError(
+                f'"{source}" has no {split} split, only {", ".join(data)}. '
+                f'Add one, or rename a file or folder so that it says "{split}".'
+            )
 
 
 def _say_held_out(validation: Any, args: MultiLossArguments) -> None:
@@ -123,7 +126,7 @@ def _text_limits(recipe: RecipeArguments, args: MultiLossArguments, default: str
     if name and not recipe.starts_from_nothing:
         # Loading the model will say what is wrong with it. The data's problems need not wait for that.
         with suppress(InputError):
-            return open_text_limits(name, args.prompt, args.extend_vocabulary)
+            return open_text_limits(name, args.prompt, args.extend_vocabulary and not args.freeze_text)
     return WITHOUT_A_MODEL
 
 

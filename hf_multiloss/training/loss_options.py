@@ -32,8 +32,12 @@ def make_loss(name: str, kind: type[Loss] | None, options: Mapping[str, Any]) ->
     if kind is None:
         raise InputError(f'The preset has no loss called "{name}". To add it, name its class: {EXAMPLE}')
     try:
+        if "weight" in options:
+            options["weight"] = float(options["weight"])
         return kind(**options)
-    except TypeError as error:
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
         known = ", ".join(inspect.signature(kind).parameters)
         raise InputError(
             f'The loss "{name}" cannot take {options} ({error}). Its options are {known}.'

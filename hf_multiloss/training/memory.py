@@ -78,7 +78,6 @@ def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpoi
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         with leaving_no_trace(model), PeakMemory() as memory:
-            model.losses.load_run_state({})
             model.losses.start_step(model)  # so that a teacher counts
             with autocast(model.device, precision):
                 loss = model.train()(**send_to_device(batch, model.device), place=place).loss

@@ -8,6 +8,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
+from hf_multiloss.models.base import HEADS
 from hf_multiloss.objective.gram import GradientSketches, shared_by
 from hf_multiloss.objective.stand_ins import leaving_no_trace, standing_in
 from hf_multiloss.training.arguments import MultiLossArguments
@@ -64,6 +65,9 @@ def _sketch(
     copies = {
         weight: weight.detach().requires_grad_() for weight in model.parameters() if weight.requires_grad
     }
+    # Not a head that two losses share: no warm-up holds its gradient back, so it would drown the towers'.
+    heads = {weight for part in HEADS if (head := getattr(model, part, None)) for weight in head.parameters()}
+    in_towers = [copy for weight, copy in copies.items() if weight not in heads]
     names = model.named_parameters(remove_duplicate=False)
     sketches = None
     # Around the backward passes too, in which checkpointing runs the layers again.
@@ -72,7 +76,7 @@ def _sketch(
             with autocast(args.device, args.precision):
                 losses = model(**send_to_device(batch, args.device)).losses
             if sketches is None:
-                if not (shared := shared_by(losses, copies.values())):
+                if not (shared := shared_by(losses, in_towers)):
                     return None
                 sketches = GradientSketches(losses, shared)
             for name, value in losses.items():

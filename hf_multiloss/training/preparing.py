@@ -131,6 +131,9 @@ def fit_to_texts(model: MultiLossModel, processor: Any, args: MultiLossArguments
     if data.records is not None:
         texts = [read_texts(without_images(one), model.task) for one in data.sets]
         fit_vocabulary(model, processor, args, texts[0])
+        if args.skip_bad_records and model.new_tokens:  # a word that was one [UNK] is now many tokens
+            data.skip_bad_records(model, processor, model.task, args)
+            texts = [read_texts(without_images(one), model.task) for one in data.sets]
         longest, *_ = (longest_target(model, processor, one) for one in texts)
     if model.task in WRITING:
         fit_generation(model, processor, args, longest)

@@ -1,6 +1,7 @@
 """Each task's set of losses, and the weights given on the command line."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 from hf_multiloss.data.errors import InputError
@@ -28,6 +29,10 @@ DUAL_ENCODER_CONTRAST: dict[str, Any] = {
 ITC_FLAGS = ("direction", "label_smoothing", "momentum", "queue_size", "alpha", "alpha_warmup_steps")
 
 
+class PresetLosses(dict[str, Loss]):
+    """They have the options of the arguments already."""
+
+
 def parse_weights(text: str) -> dict[str, float]:
     weights = {}
     for entry in filter(str.strip, text.split(",")):
@@ -42,9 +47,13 @@ def parse_weights(text: str) -> dict[str, float]:
     return weights
 
 
-def choose_losses(losses: str | Mapping[str, Loss], args: Any) -> dict[str, Loss]:
+def choose_losses(losses: str | Mapping[str, Loss], args: Any) -> Mapping[str, Loss]:
     """A preset's losses with the options in `args`, or those given. `args.loss_weights` reweighs both."""
-    chosen = _preset(losses, args) if isinstance(losses, str) else dict(losses)
+    if args.losses and not isinstance(losses, str | PresetLosses):
+        raise InputError(
+            "The argument `losses` sets a preset's options. Give them to your own losses directly."
+        )
+    chosen = _preset(losses, args) if isinstance(losses, str) else copy(losses)
     if args.loss_weights is not None:
         weights = parse_weights(args.loss_weights)
         if unknown := [name for name in weights if name not in chosen]:
@@ -76,11 +85,13 @@ def _preset(name: str, args: Any) -> dict[str, Loss]:
         "classification": (ClassificationLoss, {}),
     }
     weights, given = PRESETS[check_task(name)], read_options(args.losses)
-    made = {}
+    made = PresetLosses()
     for loss in weights | given:
         own = given.get(loss, {})
         kind, options = known[loss] if loss in weights and "class" not in own else (None, {})
-        made[loss] = make_loss(loss, kind, options | _given({"weight": weights.get(loss)}) | own)
+        made[loss] = make_loss(
+            loss, kind, options | _given({"weight": weights.get(loss) or (None if own else 0.0)}) | own
+        )
     return made
 
 

@@ -14,6 +14,15 @@ from hf_multiloss.data.keys import stable_key
 from hf_multiloss.training.sharding import zero_stage
 
 FACTS_FILE = "multiloss_run.json"
+PUBLIC_SETTINGS = (
+    "training images",
+    "images per step",
+    "image_size",
+    "seed",
+    "LoRA",
+    "loss_balancing",
+    "loss_schedule",
+)
 
 
 @dataclass
@@ -55,6 +64,9 @@ class RunFacts:
         }
         return cls(settings, sorted(model.new_parts))
 
+    def public_settings(self) -> dict[str, Any]:
+        return {name: self.settings[name] for name in PUBLIC_SETTINGS}
+
     def save(self, checkpoint: Path) -> None:
         (checkpoint / FACTS_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
 
@@ -81,6 +93,10 @@ class FindBestCheckpoint(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (best := self.folder / f"checkpoint-{state.best_global_step}").is_dir():
             state.best_model_checkpoint = str(best)
+        elif not Path(
+            state.best_model_checkpoint or ""
+        ).is_dir():  # it stayed behind, so the run finds another
+            state.best_model_checkpoint = state.best_global_step = state.best_metric = None
 
 
 def _hash_of_frozen_layers(model: nn.Module) -> int:

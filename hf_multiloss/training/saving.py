@@ -1,11 +1,9 @@
 """The half of the trainer that writes models and checkpoints, and reads them back."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import send_to_device
-from huggingface_hub import upload_folder
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import Trainer
@@ -31,6 +29,7 @@ class SavingTrainer(Trainer):
     processing_class: Any
     _copier: ModelCopier | None  # when the model that trains is not an ordinary one
     _facts: RunFacts
+    _first_run_state: dict[str, Any]  # what the losses hold before the first step
     _model_files: list[str]  # those of the last save
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -45,48 +44,11 @@ class SavingTrainer(Trainer):
                     model = model.merge_and_unload()
                 model.save_pretrained(folder)
                 self.processing_class.save_pretrained(folder)
-                self._model_files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-            if ADAPTER_FOLDER not in self._model_files and has_adapter(target):
+                self._model_files = [
+                    path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
+                ]
+            if not isinstance(self.model, PeftModel) and has_adapter(target):
                 staging.remove(target / ADAPTER_FOLDER)  # it belonged to the model just replaced
-        if self.args.push_to_hub and not _internal_call:
-            self._upload_with_card("Model save")
-
-    def push_to_hub(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **card: Any,
-    ) -> Any:
-        """Uploads the model, its processor and a card. The run's other files hold captions and paths."""
-        self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        if self.hub_model_id is None:
-            self.init_hf_repo(token, private)
-        self.save_model(_internal_call=True)
-        return self._upload_with_card(
-            commit_message, card, token=token, revision=revision, run_as_future=not blocking
-        )
-
-    def _upload_with_card(self, message: str | None, card: dict | None = None, **options: Any) -> Any:
-        if not self.is_world_process_zero():
-            return None
-        self.create_model_card(**{"model_name": str(self.hub_model_id).rpartition("/")[2], **(card or {})})
-        return self._upload(Path(self.args.output_dir), message, **options)
-
-    def _upload(
-        self, folder: Path, message: str | None, token: Any = None, revision: Any = None, **options: Any
-    ) -> Any:
-        return upload_folder(
-            repo_id=str(self.hub_model_id),
-            folder_path=folder,
-            allow_patterns=[*self._model_files, "README.md"],
-            commit_message=message,
-            token=token or self.args.hub_token,
-            revision=revision or self.args.hub_revision,
-            **options,
-        )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         args, state = self.args, self.state
@@ -116,11 +78,10 @@ class SavingTrainer(Trainer):
                     keep={checkpoint, Path(state.best_model_checkpoint or checkpoint)},
                 )
             self.accelerator.wait_for_everyone()
-        if args.push_to_hub and args.hub_strategy != "end" and self.is_world_process_zero():
-            try:
-                self._upload(checkpoint, f"Training in progress, step {state.global_step}")
-            except Exception as error:  # no fault of the network is worth the run
-                warnings.warn(f"The upload of {checkpoint.name} failed: {error}", stacklevel=2)
+        self._checkpoint_was_saved(checkpoint)
+
+    def _checkpoint_was_saved(self, checkpoint: Path) -> None:
+        """For a subclass."""
 
     def _write_checkpoint_under(self, folder: Path, model: Any) -> None:
         args = self.args
@@ -139,7 +100,8 @@ class SavingTrainer(Trainer):
 
     def _load_run_state(self, checkpoint: Path | None) -> None:
         file = checkpoint / RUN_STATE_FILE if checkpoint else None
-        state = load_file(file) if file and file.exists() else {}
+        state = {name: value.clone() for name, value in self._first_run_state.items()}
+        state |= load_file(file) if file and file.exists() else {}
         self.model.losses.load_run_state(send_to_device(state, self.args.device))
 
     def _load_best_model(self) -> None:

@@ -29,6 +29,7 @@ class ScoringTrainer(SavingTrainer):
     optimizer: Any
     _plain_model: MultiLossModel  # without any adapter's or launcher's wrapper
     _evaluations: dict[int | None, EvalLoopOutput]  # of this run, by step
+    _scores: dict[str, float]  # those taken outside training
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> StepLoader:
         if isinstance(eval_dataset, str):
@@ -76,13 +77,13 @@ class ScoringTrainer(SavingTrainer):
         if self.is_in_train and dataloader.records is self.eval_dataset and is_whole:
             self._evaluations[self.state.global_step] = output
         self._prefer_the_later_of_equals(named)
+        if not self.is_in_train:
+            self._note_scores(dataloader.records, metric_key_prefix, metrics)
         return output
 
     def final_evaluation(self) -> Any:
         """Predictions and metrics of the model that training ended with, reused if training made them."""
-        state = self.state
-        took_best = self.args.load_best_model_at_end and state.best_model_checkpoint
-        known = self._evaluations.get(state.best_global_step if took_best else state.global_step)
+        known = self._evaluations.get(self._kept_step())
         return known or self.predict(self.eval_dataset, metric_key_prefix="eval")
 
     def cases(self, records: Records) -> list[dict[str, Any]]:
@@ -90,6 +91,25 @@ class ScoringTrainer(SavingTrainer):
         return evaluator_for(
             self._plain_model, self.processing_class, evaluation_records(records, self.args), self.args
         ).cases()
+
+    def _kept_step(self) -> int | None:
+        state = self.state
+        took_best = self.args.load_best_model_at_end and state.best_model_checkpoint
+        return state.best_global_step if took_best else state.global_step
+
+    def _note_scores(self, records: Records, prefix: str, metrics: dict[str, float]) -> None:
+        """Only of data that is known to be the run's validation or test split."""
+        if records is self.eval_dataset:
+            prefix = "eval" if self.state.global_step else "before"
+        elif not (prefix == "test" and self.args.do_predict and self.state.global_step):
+            return
+        self._scores |= {f"{prefix}_{name}": value for name, value in metrics.items()}
+
+    def _known_scores(self) -> dict[str, float]:
+        """Of the starting model, and of the one that training ended with."""
+        logged = [entry for entry in self.state.log_history if entry.get("step") == self._kept_step()]
+        in_training = {key: entry[key] for entry in logged for key in entry if key.startswith("eval_")}
+        return in_training | self._scores
 
     def _unsharded_model(self) -> Any:
         """The model, or under ZeRO-3 a whole copy of it. Every process must call it."""

@@ -42,6 +42,8 @@ class Steering(TrainerCallback):
         self._weights = self._balancer.weights(state.global_step, state.max_steps)
         self._values: dict[str, Tensor] = {}
         self.logs = {f"weight_{name}": weight for name, weight in self._weights.items()}
+        shares = self._balancer.shares(state.global_step, state.max_steps)
+        self.logs |= {f"scheduled_{name}": share for name, share in shares.items()}
         for name, loss in model.losses.active.items():
             if reach < 1 and loss.parts & model.new_parts & set(HEADS):
                 self.logs[f"warmup_{name}"] = reach

@@ -67,6 +67,8 @@ def fit_vocabulary(model: MultiLossModel, processor: Any, args: MultiLossArgumen
         needed = {*texts.targets, *texts.questions, model.config.multiloss["prompt"]}
         if new := extend_vocabulary(model, processor.tokenizer, needed, args.seed):
             args.say(f"The training texts need {len(new):,} new tokens, such as {' '.join(new[-5:])}.")
+            if args.use_peft:
+                args.say("So the word embeddings train in full. --extend_vocabulary False avoids both.")
 
 
 def fit_generation(model: Any, processor: Any, args: MultiLossArguments, longest: int) -> None:

@@ -33,14 +33,14 @@ from hf_multiloss.training.preparing import (
     plan_run,
     prepare_collator,
 )
+from hf_multiloss.training.publishing import PublishingTrainer
 from hf_multiloss.training.resuming import FindBestCheckpoint, RunFacts
 from hf_multiloss.training.run_data import RunData
 from hf_multiloss.training.schedule import head_reach
-from hf_multiloss.training.scoring import ScoringTrainer
 from hf_multiloss.training.steering import Steering
 
 
-class MultiLossTrainer(ScoringTrainer):
+class MultiLossTrainer(PublishingTrainer):
     """Trains a `MultiLossBlip` or a `DualEncoder` on records. Other arguments are those of `Trainer`.
 
     Args:
@@ -79,6 +79,7 @@ class MultiLossTrainer(ScoringTrainer):
         plan_run(model, args, processor, collator, data, options.get("compute_metrics") is not None)
         size = len(data.records or ()) if data.stream is None else "a stream"
         self._facts = RunFacts.of(trained, processor, args, size)
+        self._first_run_state = {name: value.clone() for name, value in model.losses.run_state.items()}
         self._copier = ModelCopier(trained) if trained is not model or args.deepspeed_plugin else None
 
         super().__init__(trained, args, collator, *data.for_trainer, processor, **options)
@@ -92,7 +93,7 @@ class MultiLossTrainer(ScoringTrainer):
         self._guard = StepGuard(self.accelerator)
         self.add_callback(self._guard)
         self._loss_log, self._bad_records, self._step_counts = LossLog(), BadRecords(args), True
-        self._evaluations = {}
+        self._evaluations, self._scores = {}, {}
         self._steering = Steering(model, args, self._unsharded_model)
         self.add_callback(self._steering)
 
@@ -117,6 +118,7 @@ class MultiLossTrainer(ScoringTrainer):
         self._load_run_state(checkpoint)
         self._loss_log = LossLog()
         self._evaluations.clear()
+        self._scores = {name: value for name, value in self._scores.items() if name.startswith("before_")}
         try:
             with self._guard.watching():
                 output = super().train(str(checkpoint) if checkpoint else None, *args, **options)
@@ -128,6 +130,7 @@ class MultiLossTrainer(ScoringTrainer):
             raise BrokenRecords(f"{error}\n{saved}") from None
         finally:
             self.remove_callback(FindBestCheckpoint)
+        self._uploads.wait()
         if self.args.write_report and self.args.should_save:
             write_report([folder], folder / "report.html", self.state.log_history)
         return output
@@ -159,6 +162,8 @@ class MultiLossTrainer(ScoringTrainer):
             return [], 0
         batches = list(islice(epoch_iterator, num_batches))
         self._step_counts = self._bad_records.settle(batches)
+        if self._data.stream is not None:
+            self._bad_records.watch_for_unknown(batches, self.processing_class.tokenizer.unk_token_id)
         if not self._step_counts:  # Trainer must take its step, so it takes one without gradient
             batches[0]["filler"] = torch.tensor(False)
         self.model_wrapped.train()

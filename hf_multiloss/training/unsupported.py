@@ -36,8 +36,6 @@ def refuse_unsupported(args: Any) -> None:
         value = getattr(args, name)
         if value != defaults[name] and (value or defaults[name]):
             raise InputError(f"--{name} does not apply here: {reason}. Leave it out.")
-    if args.hub_strategy in ("checkpoint", "all_checkpoints"):
-        raise InputError("--hub_strategy takes every_save or end. Whole checkpoints are not uploaded.")
     if not args.use_peft:
         for name in (name for name in defaults if name.startswith("lora_")):
             if getattr(args, name) != defaults[name]:

@@ -17,7 +17,7 @@ class Point(NamedTuple):
 
 def parse_schedule(text: str | None) -> dict[str, list[Point]]:
     points: dict[str, list[Point]] = {}
-    for entry in filter(str.strip, (text or "").split(",")):
+    for entry in filter(str.strip, str(text or "").split(",")):
         found = re.fullmatch(r"(\w+)=([^@]+)@([^%]+)(%?)", "".join(entry.split()))
         try:
             point = Point(float(found[2]), float(found[3]), bool(found[4])) if found else None

@@ -46,6 +46,13 @@ def test_concepts_are_read_from_lists_or_separated_names_and_add_up(make):
     assert read(root, "concepts") == {"train": {"a.jpg": ["dog", "red ball", "sea"], "b.jpg": []}}
 
 
+def test_extra_columns_are_kept_when_named(make):
+    root = make({"m.csv": "image,text,score,source\na.jpg,x,,web\na.jpg,y,0.5,\nb.jpg,z,2,book"})
+    records = load_image_text(root, extra_columns="score, source")["train"]
+    assert [(one["score"], one["source"]) for one in records] == [(0.5, "web"), (2, "book")]
+    assert "score" not in load_image_text(root)["train"].column_names
+
+
 def test_labels_that_look_alike_are_one_class(make):
     root = make({"m.csv": "image,text,label\na.jpg,x,caf\xe9 bar\nb.jpg,y,cafe\u0301\xa0 bar"})
     assert read(root, "label") == {"train": {"a.jpg": "caf\xe9 bar", "b.jpg": "caf\xe9 bar"}}

@@ -159,6 +159,12 @@ def test_shards_take_any_image_format_and_their_splits_from_their_names(make, st
     assert by_shade(data, "label")["train"] == {1: "7", 2: ""}
 
 
+def test_a_shards_question_keeps_its_odd_spaces(make):
+    asked = "Quelle couleur\N{NO-BREAK SPACE}?"
+    shard = make({"0.tar": tar({"0.png": picture(1), "0.json": {"question": asked, "answer": "x"}})}, "")
+    assert load_image_text(shard)["train"][0]["questions"][0]["question"] == asked
+
+
 def test_a_rewritten_shard_is_read_again(make):
     for text in ("old", "new"):
         shard = make({"0.tar": tar({"0.png": picture(1), "0.txt": text})}, "") / "0.tar"

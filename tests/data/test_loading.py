@@ -355,6 +355,7 @@ MISTAKES = [
     ("m.csv", "file_name,text,text\na.jpg,x,y", 'could be any of "text", "text"'),
     ("m.csv", HEADER + "a.jpg,x\nb.jpg,a dog, running", "row 3: more cells than the header"),
     ("m.csv", HEADER + 'a.jpg,"a dog\nb.jpg,a cat', "row 2: a quoted cell does not end"),
+    ("m.tsv", 'image\ttext\na.jpg\t"Stop sign\nb.jpg\ta ruler of 12"', "row 2: a quote opens a text"),
     ("m.csv", HEADER + "a.jpg,[]", "row 2: empty caption"),
     ("m.csv", HEADER + "a dog " * 100 + ",a.jpg", "row 2: no file"),
     ("m.csv", "image,text,split\na.jpg,x,spare", 'row 2: the split "spare"'),

@@ -27,7 +27,7 @@ def launch(folder, jobs, processes=1):
 
 def weights(folder):
     tensors = load_file(Path(folder, "model.safetensors"))
-    tensors = {name: value for name, value in tensors.items() if "num_batches_tracked" not in name}
+    tensors = {name: value for name, value in tensors.items() if value.is_floating_point()}
     assert {value.dtype for value in tensors.values()} == {torch.float32}
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
 

@@ -73,6 +73,10 @@ def test_a_record_without_concepts_adds_nothing_and_no_concepts_at_all_are_refus
     model, processor = tiny()
     with pytest.raises(InputError, match="two or more concepts"):
         model.set_losses({"concepts": ConceptAlignmentLoss()})
+    with pytest.raises(InputError, match="No record has any"):
+        model.set_losses(
+            {"concepts": ConceptAlignmentLoss(concepts=["Red", "Blue"])}, records=coloured_scenes(9, 0)
+        )
     model.set_losses({"concepts": ConceptAlignmentLoss(concepts=list(scenes.COLOURS))})
     one, other = coloured_scenes(2, 0)
     del other["concepts"]

@@ -39,11 +39,19 @@ def test_itm_is_at_chance_only_if_it_stays_there_after_its_warm_up():
     assert diagnose(history(itm_accuracy=[0.66] * 15, warmup_itm=[0.5] * 15)) == []
 
 
-def test_damping_leaves_no_loss_dominant_and_the_weakest_as_it_is():
+def test_a_loss_that_fades_by_its_schedule_makes_no_other_dominate():
+    assert diagnose(history(grad_norm_lm=[1, 1], grad_norm_itc=[0.1, 0], scheduled_itc=[0.1, 0])) == []
+
+
+def test_one_weak_loss_does_not_drag_the_others_down():
+    assert set(damping({"lm": 1, "itm": 1, "itc": 0.01}).values()) == {1}
+
+
+def test_damping_leaves_no_loss_dominant_and_the_order_as_it_is():
     rng = random.Random(0)
     for _ in range(100):
-        norms = {name: 10 ** rng.uniform(-3, 3) for name in "abcde"[: rng.randint(2, 5)]}
+        norms = {name: 10 ** rng.uniform(-3, 3) for name in "abcd"[: rng.randint(2, 4)]}
         factors = damping(norms)
-        damped = [norms[name] * factors[name] for name in norms]
-        assert max(damped) * (len(damped) - 1) / (sum(damped) - max(damped)) < 1.51
-        assert factors[min(norms, key=norms.get)] == max(factors.values()) == 1
+        damped = [norms[name] * factors.get(name, 1) for name in norms]
+        assert max(damped) * (len(damped) - 1) / (sum(damped) - max(damped)) <= 3
+        assert damped[list(norms).index(max(norms, key=norms.get))] == pytest.approx(max(damped))

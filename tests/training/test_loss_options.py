@@ -66,6 +66,7 @@ def test_a_yaml_file_sets_options_and_adds_losses_that_are_monitored_and_saved(t
         ('{"mine": {"weight": 1}}', "name its class"),
         ('{"mine": {"class": "nowhere.Mine"}}', 'cannot import "nowhere.Mine"'),
         ('{"mine": {"class": "json.loads"}}', "not a subclass of Loss"),
+        ('{"itc": {"weight": "high"}}', "cannot take"),
         ('{"itc": 0.5}', "options by name"),
         ("itc=0.5", "options by name"),
     ],

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hf_multiloss import ContrastiveLoss, ImageTextCollator, InputError, LanguageModelingLoss
+from hf_multiloss import ContrastiveLoss, ImageTextCollator, InputError, LanguageModelingLoss, Loss
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.objective import gram
 from hf_multiloss.objective.step import Step
@@ -160,6 +160,41 @@ def test_a_dominant_loss_is_warned_of_and_both_cures_work(shared, tmp_path, caps
         ratio, warned = run(name, *flags)
         assert ratio <= 3, name
         assert not warned
+
+
+def test_two_losses_on_new_heads_are_not_blamed_or_turned_down_in_the_warm_up(tmp_path, capsys):
+    losses = three_losses() | {"again": ContrastiveLoss(0.7)}
+    trainer = trainer_for(tmp_path, records(8), None, losses, max_steps=4, loss_balancing="gradient")
+    trainer.train()
+    assert "dominates" not in capsys.readouterr().err
+    assert logs_of(trainer)[-1]["weight_itc"] > 0.01
+
+
+def test_balancing_does_not_undo_a_schedule(tmp_path):
+    def last_weights(**options):
+        options |= {"loss_balancing": "gradient", "max_steps": 4, "learning_rate": 0, "head_learning_rate": 0}
+        trainer = trainer_for(tmp_path, records(8), head_warmup_steps=0, **options)
+        trainer.train()
+        return [logs_of(trainer)[-1][f"weight_{name}"] for name in ("lm", "itc", "itm")]
+
+    lm, itc, itm = last_weights()
+    assert last_weights(loss_schedule="itc=0.005@3") == pytest.approx([lm, itc / 100, itm], rel=1e-3)
+
+
+class Counting(Loss):
+    def __init__(self):
+        super().__init__()
+        self.run_state["passes"] = torch.tensor(10)
+
+    def forward(self, features):
+        self.run_state["passes"] += 1
+        return features.mean(features.text_embeds[:, 0])
+
+
+def test_a_users_run_state_starts_as_given_and_no_extra_pass_changes_it(tmp_path):
+    losses = three_losses() | {"mine": Counting()}
+    trainer_for(tmp_path, records(8), None, losses, max_steps=4, memory_limit_gb=9).train()
+    assert losses["mine"].run_state["passes"] == 14
 
 
 def test_uncertainty_weights_are_those_that_adam_learns_on_kendalls_objective(tmp_path):

@@ -3,10 +3,11 @@ import os
 
 import pytest
 import torch
-from datasets import Dataset, Features, Image, List, Value
+from datasets import Dataset, Features, Image, IterableDataset, List, Value
 
 from hf_multiloss import InputError, TrainingStopped
-from tests.tiny import Stream, records, trainer_for
+from hf_multiloss.data import streams
+from tests.tiny import Stream, labelled, records, tiny_dual, trainer_for
 
 
 def on_disk(folder, count):
@@ -73,6 +74,19 @@ def test_a_bad_row_of_a_stream_is_named_or_counted(tmp_path):
         trainer_for(tmp_path / "out", stream, **options)
     trainer = trainer_for(tmp_path / "out", stream, skip_bad_records=True, **options)
     assert trainer.train().metrics["skipped_records"] == 2
+
+
+def test_what_a_streams_start_lacked_is_told_or_counted(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(streams, "RECORDS_TO_PLAN_WITH", 3)
+    data = labelled(5)
+    data[3], data[4] = data[3] | {"label": "yak"}, data[4] | {"captions": ["狗"]}
+    stream = IterableDataset.from_generator(lambda: iter(data))
+    options = {"max_steps": 1, "per_device_train_batch_size": 5, "skip_bad_records": True}
+
+    metrics = trainer_for(tmp_path, stream, None, "dual_encoder", tiny_dual(), **options).train().metrics
+
+    said = capsys.readouterr()
+    assert (metrics["skipped_records"], "'yak'" in said.out, "[UNK]" in said.err) == (1, True, True)
 
 
 def test_skipping_bad_records_gives_the_run_without_them(tmp_path, capsys):

@@ -1,0 +1,126 @@
+"""A model card. It says how the model was trained, and nothing of the data but its size and any Hub name."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from hf_multiloss.models.config import LAYOUT_OF_TASK
+from hf_multiloss.reporting import charts, scores
+from hf_multiloss.reporting.plots import Chart, Line, draw
+from hf_multiloss.reporting.runs import Run
+
+CARD, PLOT, EARLIER_CARD = "README.md", "losses.png", "README.earlier.md"
+SIGNATURE = "<!-- Written by hf_multiloss -->"
+HUB_TASKS = {"caption": "image-to-text", "vqa": "visual-question-answering"}
+
+
+@dataclass
+class Card:
+    """
+    Attributes:
+        name: The repository's.
+        bases: Each base model's Hub name, with its licence if that is known.
+        metrics: With the prefixes `before_`, `eval_` and `test_`.
+        extra: More entries for the card's metadata, which replace ours.
+    """
+
+    name: str
+    model: Any
+    bases: Mapping[str, str | None]
+    dataset: str | None
+    settings: Mapping[str, Any]
+    metrics: Mapping[str, float]
+    log_history: list[dict[str, Any]]
+    has_adapter: bool
+    extra: Mapping[str, Any]
+
+    def write(self, folder: Path) -> list[str]:
+        """Gives the names of the files. A README.md that is not ours is kept under another name."""
+        has_plot = self._draw(folder / PLOT)
+        card = folder / CARD
+        if card.exists() and SIGNATURE.encode() not in card.read_bytes():
+            card.replace(next(path for path in _names_for(folder / EARLIER_CARD) if not path.exists()))
+        templates = Environment(
+            loader=PackageLoader("hf_multiloss.publishing"),
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        templates.filters |= {"text": _as_markdown_text, "python": repr}
+        model = self.model
+        text = templates.get_template("card.md.jinja").render(
+            vars(self),
+            metadata=self._metadata().to_yaml(),
+            signature=SIGNATURE,
+            stock_class=LAYOUT_OF_TASK.get(model.task),
+            search=_search_options(model),
+            columns=scores.columns(self.metrics),
+            metric_names=scores.shown_names(self.metrics),
+            plot=PLOT if has_plot else None,
+        )
+        card.write_text(text, encoding="utf-8")
+        return [CARD, *[PLOT] * has_plot]
+
+    def _metadata(self) -> ModelCardData:
+        task, licences = self.model.task, set(self.bases.values())
+        tag = HUB_TASKS.get(
+            task, "image-classification" if self.model.is_trained("classifier") else "feature-extraction"
+        )
+        splits = {"before": "validation", "eval": "validation", "test": "test"}
+        results = [
+            EvalResult(
+                task_type=tag,
+                dataset_type=self.dataset or "custom",
+                dataset_name=self.dataset or "custom",
+                dataset_split=split,
+                metric_type=name,
+                metric_name=f"{name} before fine-tuning" if prefix == "before" else name,
+                metric_value=round(value, 4),
+            )
+            for prefix, split in splits.items()
+            for name in scores.shown_names(self.metrics)
+            if math.isfinite(value := self.metrics.get(f"{prefix}_{name}", math.nan))
+        ]
+        ours: dict[str, Any] = {
+            "model_name": self.name.rpartition("/")[2],
+            "library_name": "hf_multiloss" if task == "dual_encoder" else "transformers",
+            "pipeline_tag": tag,
+            "base_model": list(self.bases) or None,
+            "license": licences.pop() if len(licences) == 1 else None,
+            "datasets": [self.dataset] if self.dataset else None,
+            "eval_results": results or None,
+        }
+        tags = ["hf_multiloss", "generated_from_trainer", *self.extra.get("tags", ())]
+        ours.update(self.extra, tags=tags)
+        return ModelCardData(**ours)
+
+    def _draw(self, target: Path) -> bool:
+        run = Run(self.name, target.parent, self.log_history, {})
+        colours = charts.loss_colours([run])
+        lines = [Line(name, colours[name], points) for name, points in run.named("loss_").items()]
+        if lines:
+            target.write_bytes(draw(Chart("Losses", lines), run.steps, stands_alone=True))
+        return bool(lines)
+
+
+def _search_options(model: Any) -> dict[str, Any]:
+    """The stock classes ignore the saved ones."""
+    names = ("num_beams", "max_new_tokens", "repetition_penalty")
+    saved = getattr(model, "generation_config", None)
+    return {name: value for name in names if (value := getattr(saved, name, None)) is not None}
+
+
+def _names_for(path: Path) -> Sequence[Path]:
+    return [path, *(path.with_stem(f"{path.stem}{number}") for number in range(2, 1000))]
+
+
+def _as_markdown_text(value: object) -> str:
+    """An underscore inside a word marks nothing, so names keep theirs."""
+    return re.sub(r"[\\`*\[\]<>|&#!~$]|\b_|_\b", r"\\\g<0>", " ".join(str(value).split()))

@@ -1,0 +1,106 @@
+"""A model's repository on the Hub. Only files that are named go up, and no message holds the token."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from hf_multiloss.data.errors import InputError, TrainingStopped
+
+# What an earlier push may have left, and what would be taken for a part of the new model.
+REPLACED = ("adapter/*", "model*.safetensors", "model.safetensors.index.json")
+LOG_IN = "Log in with `hf auth login` and a token that may write, and check --hub_model_id."
+
+
+class UploadFailed(TrainingStopped):
+    """The model is whole on the disk."""
+
+    @property
+    def cause(self) -> str:
+        return str(self).partition("\n")[0]
+
+
+@dataclass
+class Repository:
+    name: str
+    revision: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def open(cls, name: str, revision: str | None, token: str | None, private: bool | None) -> Self:
+        """Makes it if need be, and checks that it can be written and is as private as asked."""
+        api = HfApi(token=token)
+        with _explained(InputError, f'Cannot push to "{name}"', LOG_IN, token):
+            name = api.create_repo(name, private=private, exist_ok=True).repo_id
+            try:  # an existing repository is given back to a token that can only read, too
+                api.auth_check(name, write=True)
+            except HfHubHTTPError as error:
+                if error.response.status_code in (401, 403):
+                    raise
+            is_public = bool(private) and api.model_info(name).private is False
+            if revision is not None and not revision.startswith("refs/") and not is_public:
+                api.create_branch(name, branch=revision, exist_ok=True)
+        if is_public:
+            raise InputError(
+                f'"{name}" exists and is public, and a push would not make it private. Make it private in '
+                "its settings, or give another --hub_model_id."
+            )
+        return cls(name, revision, token)
+
+    def upload_model(self, folder: Path, files: Sequence[str], message: str | None) -> Any:
+        """One commit, so the repository never holds half a model."""
+        stale = [
+            name
+            for name in self._files()
+            if name not in files and any(fnmatch(name, one) for one in REPLACED)
+        ]
+        flags = {"--include": files, "--delete": stale, "--revision": [self.revision] * bool(self.revision)}
+        options = [str(word) for flag, values in flags.items() for value in values for word in (flag, value)]
+        command = shlex.join(["hf", "upload", self.name, str(folder), ".", *options])
+        advice = (
+            f'The model is whole in "{folder}". Finish the upload, after `hf auth login` if need be, with:'
+        )
+        with _explained(
+            UploadFailed, f'The upload to "{self.name}" failed', f"{advice}\n  {command}", self.token
+        ):
+            return self._upload(folder, message, allow_patterns=list(files), delete_patterns=stale or None)
+
+    def upload_checkpoint(self, folder: Path, place: str, message: str) -> None:
+        earlier = any(name.startswith(f"{place}/") for name in self._files())
+        with _explained(UploadFailed, f'The upload to "{self.name}" failed', "", self.token):
+            self._upload(folder, message, path_in_repo=place, delete_patterns="*" if earlier else None)
+
+    def _upload(self, folder: Path, message: str | None, **options: Any) -> Any:
+        return HfApi(token=self.token).upload_folder(
+            repo_id=self.name, folder_path=folder, commit_message=message, revision=self.revision, **options
+        )
+
+    def _files(self) -> list[str]:
+        with suppress(Exception):  # if the Hub is down, the upload itself says so
+            return HfApi(token=self.token).list_repo_files(self.name, revision=self.revision)
+        return []
+
+
+def licence_of(model: str, token: str | None) -> str | None:
+    """As the model's card states it, if the Hub tells."""
+    with suppress(Exception):
+        licence = HfApi(token=token).model_info(model, timeout=10).card_data.license  # type: ignore[union-attr]
+        return licence if isinstance(licence, str) else None
+    return None
+
+
+@contextmanager
+def _explained(kind: type[Exception], what: str, advice: str, token: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client, the network and the storage each have errors of their own
+        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        for secret in (token or get_token() or "").split():  # an error about a header quotes it
+            cause = cause.replace(secret, "<token>")
+        raise kind(f"{what}: {cause}.\n{advice}".strip()) from None
