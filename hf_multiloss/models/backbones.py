@@ -13,13 +13,15 @@ from torch import Tensor
 from transformers import (
     MODEL_FOR_TEXT_ENCODING_MAPPING,
     AutoConfig,
-    AutoImageProcessor,
     AutoModel,
     AutoModelForTextEncoding,
     AutoTokenizer,
     PreTrainedModel,
     VisionTextDualEncoderProcessor,
 )
+
+# From its own module: in transformers 5.17 the top-level name demands torchvision, which it does not need.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.models.opening import check_nothing_is_missing, opening
