@@ -22,8 +22,14 @@ from hf_multiloss.training.presets import parse_weights
 from hf_multiloss.training.unsupported import refuse_unsupported
 from hf_multiloss.training.weight_schedule import Point, parse_schedule
 
-LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 5e-4
-VISION_LEARNING_RATE = 1e-5  # the rate at which BLIP's authors fine-tune their base model
+# Of the text and vision towers. 1e-5 is the rate at which BLIP's authors fine-tune their base model.
+LEARNING_RATES = {
+    "caption": (1e-4, 1e-5),
+    "retrieval": (1e-4, 1e-5),
+    "vqa": (5e-5, 1e-5),  # at 1e-4 a short run forgets the question, and gives the commonest answer
+    "dual_encoder": (1e-4, 1e-4),
+}
+LORA_LEARNING_RATE = 5e-4
 YES_OR_NO: dict[str, Any] = {"true": True, "false": None}
 SCHEDULE = (
     "eval_strategy",
@@ -84,7 +90,7 @@ class MultiLossArguments(TrainingArguments):
     itc_alpha_warmup_steps: int = flag(0, "Steps over which that share grows from 0.")
     label_smoothing_factor: float = flag(0.1, "Label smoothing of the preset's LM.")
 
-    learning_rate: float = flag(None, "Peak rate of the pretrained weights: 1e-4, or 5e-4 for LoRA.")
+    learning_rate: float = flag(None, "Peak rate of the pretrained weights: 1e-4; VQA 5e-5; LoRA 5e-4.")
     vision_learning_rate: float = flag(
         None, "Of the vision tower. As learning_rate, but BLIP's is 1e-5 if neither is given."
     )
@@ -199,13 +205,12 @@ class MultiLossArguments(TrainingArguments):
         if self.process_index == 0:
             tqdm.write(f"warning: {message}", file=sys.stderr)
 
-    def choose_learning_rates(self, with_lora: bool, is_blip: bool = True) -> None:
+    def choose_learning_rates(self, with_lora: bool, task: str = "caption") -> None:
         rate, vision_rate = self.requested_rates
         if rate is None and with_lora:
             rate = LORA_LEARNING_RATE
-        if vision_rate is None:
-            vision_rate = (VISION_LEARNING_RATE if is_blip else LEARNING_RATE) if rate is None else rate
-        self.learning_rate, self.vision_learning_rate = LEARNING_RATE if rate is None else rate, vision_rate
+        self.learning_rate, usual_vision_rate = LEARNING_RATES[task] if rate is None else (rate, rate)
+        self.vision_learning_rate = usual_vision_rate if vision_rate is None else vision_rate
         self.chosen_rates = self.learning_rate, self.vision_learning_rate
 
     def _check_values(self) -> None:

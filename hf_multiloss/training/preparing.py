@@ -91,7 +91,7 @@ def choose_what_trains(
         peft_config = _lora_config(args)
     trained = model
     if (args.learning_rate, args.vision_learning_rate) == args.chosen_rates:  # or they were set since
-        args.choose_learning_rates(peft_config is not None, is_blip=not isinstance(model, DualEncoder))
+        args.choose_learning_rates(peft_config is not None, model.task)
     if peft_config is not None:
         trained = add_adapter(model, peft_config, frozen)
     return trained.to(args.device)

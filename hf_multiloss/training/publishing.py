@@ -122,7 +122,7 @@ class PublishingTrainer(ScoringTrainer):
             "steps": self._kept_step(),
             **self._facts.public_settings(),
             **{name: getattr(args, name) for name in PUBLIC_ARGUMENTS},
-            **{name: version(name) for name in ("hf_multiloss", "transformers", "torch")},
+            **{name: version(name) for name in ("transformers", "torch")},
         }
         extra = metadata | {"tags": _listed(tags), "pipeline_tag": tasks}
         folder.mkdir(parents=True, exist_ok=True)

@@ -39,8 +39,8 @@ def report_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: A
         _write_report(trainer, data["validation"])
 
 
-def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool, predict_with: str, train_with: str) -> None:
-    """The two arguments end a `predict` command, and start one that trains on the user's data."""
+def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool, predict_with: str) -> None:
+    """`predict_with` ends a `predict` command."""
     args, model = trainer.args, trainer.model
     if model.task in ("retrieval", "dual_encoder") and not model.is_trained("classifier"):
         predict_with = (
@@ -49,7 +49,9 @@ def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool, predict_with: 
     args.say(f"\nSaved. Use it with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} {predict_with}")
     if is_demo:
         args.say("That was the demo. Fine-tune a pretrained model on your own images with:")
-        args.say(f"  accelerate launch {train_with} --dataset_name my-photos/ --output_dir my-model")
+        script = f"recipes/{model.task}.py"
+        start = script if Path(script).exists() else f"-m hf_multiloss.recipes.{model.task}"
+        args.say(f"  accelerate launch {start} --dataset_name my-photos/ --output_dir my-model")
 
 
 def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:

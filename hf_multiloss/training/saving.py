@@ -21,7 +21,7 @@ RUN_STATE_FILE = "loss_state.safetensors"
 class SavingTrainer(Trainer):
     """Whatever the layout, a saved model is an ordinary checkpoint, and nothing appears half written.
 
-    `Trainer` has no public hook for writing or reading a checkpoint, hence three private overrides.
+    `Trainer` has no public hook for writing or reading a checkpoint, hence the private overrides.
     """
 
     args: MultiLossArguments

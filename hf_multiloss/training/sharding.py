@@ -22,7 +22,7 @@ def launcher_wants_deepspeed() -> bool:
 
 def prepare_process(config: Any) -> None:
     if not is_deepspeed_available():
-        raise InputError('DeepSpeed is not installed. Run pip install ".[deepspeed]" in the checkout.')
+        raise InputError("DeepSpeed is not installed. Run pip install deepspeed.")
     if parse_flag_from_env("ACCELERATE_USE_CPU"):
         raise InputError("accelerate launch --cpu turns DeepSpeed off. Give the script --use_cpu instead.")
     if isinstance(config, str) and not config.startswith("{") and not Path(config).is_file():
