@@ -65,7 +65,8 @@ class MultiLossModel(PreTrainedModel):
         if model._forget_extras_if_only_they_lack(report["missing_keys"]):
             model, report = load(**options | {"config": model.config})
         check_nothing_is_missing(name, report["missing_keys"])
-        model.base_models = [name] if hub_name(name) else model.base_models
+        if hub_name(name):
+            model.earlier_base_models, model.base_models = model.base_models, [name]
         return (model, report) if wants_report else model  # type: ignore[return-value]
 
     @property
@@ -217,6 +218,7 @@ class MultiLossModel(PreTrainedModel):
         )
         self.new_parts: set[str] = set()
         self.new_tokens = 0
+        self.earlier_base_models: list[str] = []  # those of the Hub model that it was opened from
         self._record_contents()
         self.post_init()
 

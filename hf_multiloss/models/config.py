@@ -38,6 +38,8 @@ class MultiLossConfig(BlipConfig):
     def __post_init__(self, **options: Any) -> None:
         saved = options.pop("multiloss", None) or {}
         super().__post_init__(**options)
+        for tower in (self.text_config, self.vision_config):
+            tower.name_or_path = ""  # type: ignore[union-attr]  # older files hold their author's local path
         layout = (self.architectures or [CAPTIONER])[0]
         if layout not in LAYOUTS:
             raise InputError(f"The checkpoint is a {layout}. Use a {', a '.join(LAYOUTS)} checkpoint.")

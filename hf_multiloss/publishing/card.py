@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,15 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from hf_multiloss.data.keys import stable_key
 from hf_multiloss.models.config import LAYOUT_OF_TASK
 from hf_multiloss.reporting import charts, scores
 from hf_multiloss.reporting.plots import Chart, Line, draw
 from hf_multiloss.reporting.runs import Run
 
 CARD, PLOT, EARLIER_CARD = "README.md", "losses.png", "README.earlier.md"
-SIGNATURE = "<!-- Written by hf_multiloss -->"
+SIGNATURE = "<!-- Written by hf_multiloss: {} -->\n"  # with a hash of the rest, which tells an edited card
+NOT_FOR_GENERATE = ("max_length", "transformers_version", "_from_model_config", "use_cache")
 HUB_TASKS = {"caption": "image-to-text", "vqa": "visual-question-answering"}
 
 
@@ -40,12 +42,13 @@ class Card:
     has_adapter: bool
     extra: Mapping[str, Any]
 
-    def write(self, folder: Path) -> list[str]:
-        """Gives the names of the files. A README.md that is not ours is kept under another name."""
+    def write(self, folder: Path, warn: Callable[[str], None]) -> list[str]:
+        """Gives the files' names. A README.md that a person wrote or edited is kept under another name."""
         has_plot = self._draw(folder / PLOT)
         card = folder / CARD
-        if card.exists() and SIGNATURE.encode() not in card.read_bytes():
-            card.replace(next(path for path in _names_for(folder / EARLIER_CARD) if not path.exists()))
+        if card.exists() and not _is_as_written(card.read_text(encoding="utf-8", errors="replace")):
+            kept = card.replace(next(one for one in _names_for(folder / EARLIER_CARD) if not one.exists()))
+            warn(f'The model card takes the place of "{card}", which is now "{kept.name}".')
         templates = Environment(
             loader=PackageLoader("hf_multiloss.publishing"),
             undefined=StrictUndefined,
@@ -58,14 +61,13 @@ class Card:
         text = templates.get_template("card.md.jinja").render(
             vars(self),
             metadata=self._metadata().to_yaml(),
-            signature=SIGNATURE,
             stock_class=LAYOUT_OF_TASK.get(model.task),
             search=_search_options(model),
             columns=scores.columns(self.metrics),
             metric_names=scores.shown_names(self.metrics),
             plot=PLOT if has_plot else None,
         )
-        card.write_text(text, encoding="utf-8")
+        card.write_text(text + SIGNATURE.format(stable_key(text)), encoding="utf-8")
         return [CARD, *[PLOT] * has_plot]
 
     def _metadata(self) -> ModelCardData:
@@ -93,7 +95,7 @@ class Card:
             "library_name": "hf_multiloss" if task == "dual_encoder" else "transformers",
             "pipeline_tag": tag,
             "base_model": list(self.bases) or None,
-            "license": licences.pop() if len(licences) == 1 else None,
+            "license": licences.pop() if len(licences) == 1 and licences != {"other"} else None,
             "datasets": [self.dataset] if self.dataset else None,
             "eval_results": results or None,
         }
@@ -112,9 +114,20 @@ class Card:
 
 def _search_options(model: Any) -> dict[str, Any]:
     """The stock classes ignore the saved ones."""
-    names = ("num_beams", "max_new_tokens", "repetition_penalty")
-    saved = getattr(model, "generation_config", None)
-    return {name: value for name in names if (value := getattr(saved, name, None)) is not None}
+    saved = model.generation_config.to_diff_dict() if model.task in ("caption", "vqa") else {}
+    return {
+        name: value
+        for name, value in saved.items()
+        if value is not None
+        and name not in NOT_FOR_GENERATE
+        and not name.endswith("_token_id")
+        and not name.startswith("output_")
+    }
+
+
+def _is_as_written(text: str) -> bool:
+    body = text.rpartition(SIGNATURE.partition("{")[0])[0]
+    return text == body + SIGNATURE.format(stable_key(body))
 
 
 def _names_for(path: Path) -> Sequence[Path]:

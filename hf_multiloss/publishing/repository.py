@@ -53,6 +53,14 @@ class Repository:
             )
         return cls(name, revision, token)
 
+    def describe(self) -> str:
+        """Where a push goes, who can see it, and what it replaces."""
+        api, seen = HfApi(token=self.token), ""
+        with suppress(Exception):
+            seen = {True: ", which is private", False: ", which is PUBLIC"}[api.model_info(self.name).private]  # type: ignore[index]
+        replaces = " The model that it holds will be replaced." * ("config.json" in self._files())
+        return f"Pushing to {api.endpoint}/{self.name}{seen}.{replaces}"
+
     def upload_model(self, folder: Path, files: Sequence[str], message: str | None) -> Any:
         """One commit, so the repository never holds half a model."""
         stale = [

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.publishing.background import UPLOADING
 from hf_multiloss.reporting.files import LOGS, METRICS, PREDICTIONS, REPORT, THUMBNAILS, checkpoints
 from hf_multiloss.training import staging
 from hf_multiloss.training.resuming import FACTS_FILE
@@ -38,7 +39,7 @@ def belongs_to(checkpoint: Path | None, folder: Path) -> bool:
 
 def clear(folder: Path) -> None:
     """Removes an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
-    for checkpoint in checkpoints(folder):
+    for checkpoint in [*checkpoints(folder), *folder.glob(f"{UPLOADING}-*")]:
         staging.remove(checkpoint)
     for name in (*RESULTS, REPORT, THUMBNAILS):
         (folder / name).unlink(missing_ok=True)

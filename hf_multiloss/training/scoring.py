@@ -1,6 +1,7 @@
 """The part of the trainer that evaluates."""
 
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from peft import PeftModel
@@ -107,7 +108,9 @@ class ScoringTrainer(SavingTrainer):
 
     def _known_scores(self) -> dict[str, float]:
         """Of the starting model, and of the one that training ended with."""
-        logged = [entry for entry in self.state.log_history if entry.get("step") == self._kept_step()]
+        # Up to training's summary: a later entry may be of other data.
+        history = takewhile(lambda entry: "train_loss" not in entry, self.state.log_history)
+        logged = [entry for entry in history if entry.get("step") == self._kept_step() != 0]
         in_training = {key: entry[key] for entry in logged for key in entry if key.startswith("eval_")}
         return in_training | self._scores
 

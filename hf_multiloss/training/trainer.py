@@ -130,7 +130,7 @@ class MultiLossTrainer(PublishingTrainer):
             raise BrokenRecords(f"{error}\n{saved}") from None
         finally:
             self.remove_callback(FindBestCheckpoint)
-        self._uploads.wait()
+        self._wait_for_uploads()
         if self.args.write_report and self.args.should_save:
             write_report([folder], folder / "report.html", self.state.log_history)
         return output

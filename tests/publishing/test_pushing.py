@@ -13,7 +13,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 
-from hf_multiloss import Predictor
+from hf_multiloss import InputError, MultiLossBlip, Predictor
 from hf_multiloss.data.scenes import write_scenes
 from tests.layouts.launching import ACCELERATE, ROOT, port_flag
 from tests.publishing.stand_in_hub import READER, WRITER, StandInHub
@@ -242,6 +242,7 @@ def test_refusals_come_before_training_and_a_published_model_trains_on_with_its_
         hub.files["me/caption"]["model.safetensors"] == (home / "runs/second/model.safetensors").read_bytes()
     )
     assert not [name for name in hub.files["me/caption"] if name.startswith("adapter")]
+    assert ModelCard(hub.files["me/caption"]["README.md"].decode()).data.base_model == ["lab/blip"]
 
 
 def test_a_server_error_in_mid_upload_loses_nothing_and_the_given_command_finishes_it(hub, home):
@@ -286,6 +287,37 @@ def test_a_checkpoint_that_came_without_the_best_one_resumes(tmp_path):
 
     expected = Predictor.from_pretrained(tmp_path / "elsewhere/checkpoint-3").model.state_dict()
     torch.testing.assert_close(resumed.model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_card_keeps_its_options_the_validation_scores_and_a_persons_edits(tmp_path):
+    trainer = trainer_for(tmp_path, records(4), records(3, seed=1), max_steps=1, loss_weights="lm=1")
+    trainer.train()
+    validation = trainer.final_evaluation().metrics["eval_loss_lm"]
+    trainer.evaluate(records(3, seed=2))
+    trainer.model.generation_config.no_repeat_ngram_size = 2
+    trainer.create_model_card(license="mit")
+    trainer.create_model_card()
+    assert not (tmp_path / "README.earlier.md").exists()
+    edited = (tmp_path / "README.md").read_text().replace("## Use", "My words.\n\n## Use")
+    (tmp_path / "README.md").write_text(edited)
+
+    trainer.create_model_card()
+
+    card = ModelCard.load(tmp_path / "README.md")
+    assert (card.data.license, (tmp_path / "README.earlier.md").read_text()) == ("mit", edited)
+    assert f"| loss_lm | {validation:.3f} |" in card.text
+    assert "no_repeat_ngram_size=2" in card.text
+    with pytest.raises(InputError, match='no option "hub_token"'):
+        trainer.push_to_hub(hub_token="secret")
+
+
+def test_a_path_in_an_older_config_is_not_saved_again(tmp_path):
+    tiny()[0].save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"]["_name_or_path"] = "/home/someone/text"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    MultiLossBlip.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
+    assert "someone" not in (tmp_path / "again/config.json").read_text()
 
 
 def test_a_card_names_no_local_base_or_data_and_keeps_users_text_as_text(tmp_path):
