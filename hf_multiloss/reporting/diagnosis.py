@@ -77,8 +77,10 @@ def _dominance(measured: Sequence[Entry]) -> Iterator[Finding]:
             if latest < 0.9 * earlier:  # it is being turned down already
                 continue
             # Both now and in full, since warm-ups and schedules hold some losses back on purpose.
-            now = [ratio(name, named("grad_norm_", entry)) for entry in window]
-            if min(*now, *(ratio(name, norms_in_full(entry)) for entry in window)) > DOMINANT_RATIO:
+            now = [
+                min(ratio(name, named("grad_norm_", one)), ratio(name, norms_in_full(one))) for one in window
+            ]
+            if min(now) > DOMINANT_RATIO:
                 blamed.add(name)
                 factors = damping(norms_in_full(last))
                 weights = {loss: one * factors.get(loss, 1) for loss, one in _given_weights(last).items()}

@@ -27,6 +27,11 @@ def test_a_warm_up_makes_no_loss_dominate_but_hides_none_that_does(itm, blamed):
     assert [finding.subject for finding in diagnose(logs)] == blamed
 
 
+def test_the_ratio_that_is_told_does_not_count_what_a_warm_up_holds_back():
+    [finding] = diagnose(history(grad_norm_lm=[5, 5], grad_norm_itm=[0.1, 0.1], warmup_itm=[0.1, 0.1]))
+    assert finding.text.startswith("lm dominates: 5.0x")
+
+
 def test_a_pair_must_keep_pulling_apart():
     logs = history(grad_norm_a=[1] * 6, cosine_my_loss_vs_lm=[-0.9, -0.9, 0.1, -0.3, -0.4, -0.5])
     [(step, text)] = said(logs)
