@@ -7,20 +7,12 @@ accelerate launch recipes/retrieval.py --dataset_name my-photos/  # your own ima
 from hf_multiloss import MultiLossTrainer
 from hf_multiloss.data.errors import exit_on_input_error
 from hf_multiloss.training.command_line import parse_flags
-from hf_multiloss.training.inputs import load_blip, load_splits
+from hf_multiloss.training.inputs import DEMO_TRAINING, load_blip, load_splits
 from hf_multiloss.training.presets import choose_losses
 from hf_multiloss.training.results import report_results, say_what_comes_next
 
 DEFAULT_MODEL = "Salesforce/blip-itm-base-coco"
-# The demo's model is tiny and starts from nothing.
-DEMO_DEFAULTS = {
-    "learning_rate": 1e-3,
-    "per_device_train_batch_size": 16,
-    "per_device_eval_batch_size": 32,
-    "num_train_epochs": 4,
-    "head_warmup_steps": 0,
-    "logging_steps": 100,
-}
+DEMO_DEFAULTS = DEMO_TRAINING | {"num_train_epochs": 4, "head_warmup_steps": 0}
 
 
 @exit_on_input_error()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from datasets import Dataset
 from tqdm import tqdm
 
+from hf_multiloss.data.chunks import batches_of
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.images import content_id, open_image
 from hf_multiloss.data.rows import PLACES, counted
@@ -66,7 +67,7 @@ def probe_images(data: Mapping[str, Dataset], process: int = 0, processes: int =
         ThreadPoolExecutor(THREADS) as pool,
         tqdm(desc="Checking images", total=total, delay=2, leave=False, disable=process > 0) as progress,
     ):
-        for chunk in _in_chunks(rows):
+        for chunk in batches_of(rows, AT_ONCE):
             images = {row["image_id"]: row["image"] for row in chunk if row["image_id"] not in probes}
             probes.update(zip(images, pool.map(_probe, images.values()), strict=True))
             progress.update(len(chunk))
@@ -129,7 +130,7 @@ def _check_split(
 ) -> Dataset:
     kept, shortened, counts = [], {}, Counter[str]()
     rows = enumerate(each_row(without(records, ["image"])))
-    for chunk in _in_chunks(rows):
+    for chunk in batches_of(rows, AT_ONCE):
         texts = [
             text
             for _, row in chunk
@@ -208,7 +209,3 @@ def _shared_images(data: Mapping[str, Dataset], probes: Mapping[str, Probe]) -> 
                 f'{one} and {other} share {counted(len(shared), "image")}, such as "{shared[0]}". '
                 "Scores on those are not scores on unseen images."
             )
-
-
-def _in_chunks(items: Iterator[Any]) -> Iterator[list[Any]]:
-    return iter(lambda: list(islice(items, AT_ONCE)), [])

@@ -11,7 +11,7 @@ import pyarrow.parquet
 from datasets import Dataset, Features, IterableDataset
 
 from hf_multiloss.data.discovery import candidates, split_of
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.errors import InputError, cause_of
 from hf_multiloss.data.splits import split_mentioned
 from hf_multiloss.data.stored import holds_images
 
@@ -68,5 +68,4 @@ def _opening(failure: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The Hub client, the network and every file format have errors of their own.
-        reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        raise InputError(f"{failure} ({reason}). {advice}") from error
+        raise InputError(f"{failure} ({cause_of(error)}). {advice}") from error

@@ -17,6 +17,11 @@ class TrainingStopped(RuntimeError):
     """A run that cannot go on. Its checkpoints are whole."""
 
 
+def cause_of(error: Exception) -> str:
+    """A library's error on one line, to go inside a message of ours."""
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
 @contextmanager
 def exit_on_input_error() -> Iterator[None]:
     """Ends a command with the error's message and no traceback. Works as a decorator too."""

@@ -18,7 +18,7 @@ from hf_multiloss.inference.scoring import embed_images, match_log_odds
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.models.text import EncodedImages
 from hf_multiloss.objective.processes import from_all_processes
-from hf_multiloss.objective.step import Place
+from hf_multiloss.objective.step import Place, number_distinct
 
 RECALLS = [f"{way}_r{rank}" for way in ("image_to_text", "text_to_image") for rank in RANKS]
 RERANKED = "reranked_"
@@ -82,8 +82,8 @@ class RetrievalEvaluator(Evaluator):
         captions = [caption for group in groups for caption in group]
         # By spelling, not by token ids: texts that the tokenizer cannot tell apart must tie, not merge.
         text_keys = torch.tensor([stable_key("".join(caption.casefold().split())) for caption in captions])
-        image_of_record, first_of_image = _distinct(seen.image_keys)
-        text_of_pair, first_of_text = _distinct(text_keys)
+        image_of_record, first_of_image = number_distinct(seen.image_keys)
+        text_of_pair, first_of_text = number_distinct(text_keys)
         images, texts = seen.images[first_of_image], seen.texts[first_of_text]
         image_of_pair = image_of_record.repeat_interleave(torch.tensor(list(map(len, groups))))
         right = torch.stack([image_of_pair, text_of_pair], 1)
@@ -132,13 +132,6 @@ class RetrievalEvaluator(Evaluator):
     @cached_property
     def _classifies(self) -> bool:
         return self.model.is_trained("classifier") and all(label_of(one) is not None for one in self.records)
-
-
-def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's number among the distinct keys, and the first row of each of those."""
-    distinct, numbers = keys.unique(return_inverse=True)
-    rows = torch.arange(len(keys))
-    return numbers, torch.empty_like(distinct).scatter_reduce(0, numbers, rows, "amin", include_self=False)
 
 
 def _named(recalls: list[float], prefix: str = "") -> dict[str, float]:

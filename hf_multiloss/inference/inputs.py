@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import islice
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from PIL import Image
 
@@ -12,8 +11,6 @@ from hf_multiloss.data.images import ImageSource
 
 Images = ImageSource | Iterable[ImageSource]
 Texts = str | Iterable[str]
-
-T = TypeVar("T")
 
 
 class ImageOfPairs(NamedTuple):
@@ -50,11 +47,3 @@ def pair_up(images: Images, texts: Texts) -> tuple[list[ImageOfPairs], list[str]
         key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
         distinct.setdefault(key, ImageOfPairs(source, [])).pairs.append(pair)
     return list(distinct.values()), texts
-
-
-def batches_of(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    if size < 1:
-        raise InputError(f"The batch size is {size}. Give at least 1.")
-    waiting = iter(items)
-    while batch := list(islice(waiting, size)):
-        yield batch

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
+from hf_multiloss.data.chunks import batches_of
 from hf_multiloss.data.collator import pixel_values
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.images import ImageSource, open_image
 from hf_multiloss.inference import scoring
 from hf_multiloss.inference.answering import Answerer
 from hf_multiloss.inference.generation import Prediction, write_captions
-from hf_multiloss.inference.inputs import Images, Texts, batches_of, each_image, each_text, pair_up
+from hf_multiloss.inference.inputs import Images, Texts, each_image, each_text, pair_up
 from hf_multiloss.losses.similarity import saved_temperature
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.models.loading import load_any_model

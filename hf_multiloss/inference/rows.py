@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_multiloss.data.candidates import read_candidates
+from hf_multiloss.data.chunks import batches_of
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.inference.inputs import batches_of
 from hf_multiloss.inference.predictor import Predictor
 
 Rows = Iterator[dict[str, Any]]

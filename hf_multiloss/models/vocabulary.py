@@ -34,14 +34,18 @@ def fit_first_token(tokenizer: Any, text_config: Any, asks_questions: bool) -> N
     )
 
 
+def can_be_extended(tokenizer: Any) -> bool:
+    return isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), WordPiece)
+
+
 def extend_vocabulary(model: Any, tokenizer: Any, texts: Collection[str], seed: int) -> list[str]:
     """Adds the characters that the texts' unknown words need to both, and gives the new tokens.
 
     They join the WordPiece vocabulary itself: an "added token" would cut the word around it in two.
     """
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None or not isinstance(backend.model, WordPiece):
+    if not can_be_extended(tokenizer):
         return []
+    backend = tokenizer.backend_tokenizer
     if _strips_marks(backend.normalizer) and sum(map(_has_marks, texts)) > SHARE_OF_TEXTS_WITH_MARKS * len(
         texts
     ):
@@ -127,7 +131,7 @@ def _add_rows(model: Any, count: int, foreign: list[int], seed: int) -> None:
     """In place, which keeps the sharing. New rows are random, as long as the old ones, and around zero.
 
     The mean row would be a poor centre: training pushes every token that never occurs towards it. For the
-    same reason the `foreign` tokens that lie there are drawn anew. BLIP has 246 such Chinese characters.
+    same reason the `foreign` tokens that lie there are drawn anew. Most of BLIP's Chinese ones do.
     """
     generator = torch.Generator().manual_seed(seed)
     for weight in vocabulary_parameters(model):

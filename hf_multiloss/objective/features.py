@@ -16,7 +16,7 @@ from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.objective.gradients import with_gradient_of
 from hf_multiloss.objective.stand_ins import standing_in
-from hf_multiloss.objective.step import Batch, Place
+from hf_multiloss.objective.step import Batch, Place, number_distinct
 from hf_multiloss.objective.towers import FusedTowers, Towers
 
 # ITM needs three rows per pair on average, but one image can be the negative of every text in the step.
@@ -172,10 +172,8 @@ class Features:
         room = MATCH_ROWS_PER_PAIR * int(step.slot_of_pair.bincount().max())
         chunks = math.ceil(int(slots.bincount().max()) / room)
 
-        pair_of_text = torch.empty_like(step.text_ids).scatter_reduce(
-            0, step.text_ids, torch.arange(len(step.text_ids)), "amin", include_self=False
-        )
-        asked = torch.stack([step.image_rows[image_pairs], pair_of_text[step.text_ids[text_pairs]]], 1)
+        text_ids, pair_of_text = number_distinct(step.text_keys)
+        asked = torch.stack([step.image_rows[image_pairs], pair_of_text[text_ids[text_pairs]]], 1)
         distinct, copies = asked[rows].unique(dim=0, return_inverse=True)
         distinct = F.pad(distinct, (0, 0, 0, max(0, chunks - len(distinct))))  # no chunk may be empty
 

@@ -116,6 +116,13 @@ class Place:
         return self.span.stop - self.span.start
 
 
+def number_distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's number among the distinct keys, and the first row of each of those."""
+    distinct, numbers = keys.unique(return_inverse=True)
+    rows = torch.arange(len(keys))
+    return numbers, torch.empty_like(distinct).scatter_reduce(0, numbers, rows, "amin", include_self=False)
+
+
 def held_for(wanted: Tensor, keys: Tensor, partners: Tensor) -> Tensor:
     """(wanted, pairs), true where some pair `(keys, partners)` joins the wanted key with pair j's partner."""
     distinct, rows = wanted.unique(return_inverse=True)

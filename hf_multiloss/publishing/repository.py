@@ -11,7 +11,7 @@ from typing import Any, Self
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from hf_multiloss.data.errors import InputError, TrainingStopped
+from hf_multiloss.data.errors import InputError, TrainingStopped, cause_of
 
 # What an earlier push may have left, and what would be taken for a part of the new model.
 REPLACED = ("adapter/*", "model*.safetensors", "model.safetensors.index.json")
@@ -108,7 +108,7 @@ def _explained(kind: type[Exception], what: str, advice: str, token: str | None)
     try:
         yield
     except Exception as error:  # the client, the network and the storage each have errors of their own
-        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        cause = cause_of(error)
         for secret in (token or get_token() or "").split():  # an error about a header quotes it
             cause = cause.replace(secret, "<token>")
         raise kind(f"{what}: {cause}.\n{advice}".strip()) from None

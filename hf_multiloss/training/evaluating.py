@@ -30,13 +30,9 @@ EVALUATORS = {
 MOST_BYTES_OF_KEPT_STATES = 2**30
 
 
-def evaluator_for(
-    model: Any, processor: Any, records: Records, args: MultiLossArguments, rerank: bool = True
-) -> Evaluator:
+def evaluator_for(model: Any, processor: Any, records: Records, args: MultiLossArguments) -> Evaluator:
     listed = list(without_images(records))
-    return EVALUATORS[model.task](
-        model, processor, listed, args.rerank_top_k * rerank, args.answer_candidates
-    )
+    return EVALUATORS[model.task](model, processor, listed, args.rerank_top_k, args.answer_candidates)
 
 
 class ImageStates:

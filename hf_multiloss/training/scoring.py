@@ -65,7 +65,10 @@ class ScoringTrainer(SavingTrainer):
         model = self._unsharded_model()  # processes write texts of unequal length, so cannot gather together
         self.callback_handler.eval_dataloader = dataloader
         on_batch = partial(self.callback_handler.on_prediction_step, args, self.state, self.control)
-        evaluator = evaluator_for(model, self.processing_class, dataloader.records, args, self._reranks_now())
+        evaluator = evaluator_for(model, self.processing_class, dataloader.records, args)
+        skips_reranking = evaluator.revisits_images and not self._reranks_now()
+        if skips_reranking:
+            evaluator.rerank_top_k = 0
         bad_records = BadRecords(args)
         metrics, texts = run_evaluation(evaluator, dataloader, args, bad_records, on_batch)
         metrics |= {"blanked_images": bad_records.skipped} if bad_records.skipped else {}
@@ -74,8 +77,7 @@ class ScoringTrainer(SavingTrainer):
             metrics |= self.compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         output = EvalLoopOutput(texts, references, named, len(references))  # type: ignore[arg-type]
-        is_whole = self._reranks_now() or not (model.task == "retrieval" and model.is_trained("itm_head"))
-        if self.is_in_train and dataloader.records is self.eval_dataset and is_whole:
+        if self.is_in_train and dataloader.records is self.eval_dataset and not skips_reranking:
             self._evaluations[self.state.global_step] = output
         self._prefer_the_later_of_equals(named)
         if not self.is_in_train:
@@ -132,8 +134,6 @@ class ScoringTrainer(SavingTrainer):
 
     def _reranks_now(self) -> bool:
         """It is slow, so not in training unless it picks the best model, and not with a random head."""
-        if self._plain_model.task != "retrieval":
-            return False
         if self.is_in_train:
             return RERANKED in str(self.args.metric_for_best_model)
         return self.state.global_step > 0 or "itm_head" not in self._plain_model.new_parts

@@ -3,13 +3,13 @@
 from functools import partial
 from types import SimpleNamespace
 
-from tokenizers.models import WordPiece
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from hf_multiloss.data.checking import TextLimits
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.tokens import tokenize
 from hf_multiloss.models.opening import opening
+from hf_multiloss.models.vocabulary import can_be_extended
 
 
 def open_text_limits(name: str, prompt: str | None = None, extend_vocabulary: bool = True) -> TextLimits:
@@ -22,13 +22,10 @@ def open_text_limits(name: str, prompt: str | None = None, extend_vocabulary: bo
     to_ids = partial(tokenize, SimpleNamespace(tokenizer=tokenizer))
     positions = config.get("text_config", config).get("max_position_embeddings", tokenizer.model_max_length)
     prompt = config.get("multiloss", {}).get("prompt") if prompt is None else prompt
-    is_word_piece = isinstance(
-        getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), WordPiece
-    )
     return TextLimits(
         to_ids,
         positions,
         len(to_ids([prompt])[0]) - 2 if prompt else 0,
         tokenizer.unk_token_id,
-        extend_vocabulary and is_word_piece,
+        extend_vocabulary and can_be_extended(tokenizer),
     )

@@ -14,6 +14,7 @@ from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.streams import is_stream
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.objective.loss import Loss
+from hf_multiloss.reporting.files import REPORT
 from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training import run_folder, sharding
 from hf_multiloss.training.arguments import MultiLossArguments
@@ -132,7 +133,7 @@ class MultiLossTrainer(PublishingTrainer):
             self.remove_callback(FindBestCheckpoint)
         self._wait_for_uploads()
         if self.args.write_report and self.args.should_save:
-            write_report([folder], folder / "report.html", self.state.log_history)
+            write_report([folder], folder / REPORT, self.state.log_history)
         return output
 
     def get_train_dataloader(self) -> StepLoader:
