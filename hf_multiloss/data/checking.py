@@ -113,7 +113,7 @@ def collecting_notices() -> Iterator[list[str]]:
 
 def _probe(image: Any) -> Probe:
     try:
-        open_image(image, draft=True)
+        open_image(image, least_side=1)
     except InputError as error:
         return Probe("", str(error))
     return Probe(content_id(image), None)

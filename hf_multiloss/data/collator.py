@@ -3,28 +3,25 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from hf_multiloss.data.augmentation import random_crop
-from hf_multiloss.data.images import open_image
 from hf_multiloss.data.keys import stable_key
+from hf_multiloss.data.label_keys import label_key
+from hf_multiloss.data.pixels import load_pixels
 from hf_multiloss.data.records import (
     Question,
     Record,
     TextKind,
     captions_of,
     kind_of,
-    label_of,
     questions_of,
 )
 from hf_multiloss.data.tokens import pad, tokenize
 
-NO_LABEL = -1
 OWN_FIELDS = {"image", "image_id", "captions", "questions", "label", "augmentation_seed", "filler"}
 
 
@@ -67,15 +64,16 @@ class ImageTextCollator:
         groups = [self._draw((questions_of if asks else captions_of)(record), record) for record in records]
         entries = [entry for group in groups for entry in group]
         texts = tokenize(self.processor, [one.with_best_answer for one in entries] if asks else entries)
-        images = [open_image(record["image"]) for record in records]
+        crops = [record.get("augmentation_seed") if self.augment else None for record in records]
+        pixel_values, images = load_pixels(self.processor, [record["image"] for record in records], crops)
         fields = [{name: record[name] for name in record.keys() - OWN_FIELDS} for record in records]
         return {
-            "pixel_values": pixel_values(self.processor, list(map(self._view, images, records))),
+            "pixel_values": pixel_values,
             **self._padded(texts, "input_ids", "attention_mask"),
             "image_of_text": _rows_of(groups),
             "image_keys": torch.tensor(list(map(_image_key, images, records))),
             "text_keys": torch.tensor([stable_key(*text) for text in texts]),
-            "label_keys": torch.tensor(list(map(_label_key, records))),
+            "label_keys": torch.tensor(list(map(label_key, records))),
             "prompt_ids": torch.tensor(tokenize(self.processor, [self.prompt])[0][1:-1], dtype=torch.long),
             "filler": torch.tensor(any(record.get("filler") for record in records)),
             **(self._questions_and_answers(entries) if asks else {}),
@@ -102,34 +100,9 @@ class ImageTextCollator:
             return texts
         return random.Random(stable_key(seed, "texts")).sample(list(texts), most)
 
-    def _view(self, image: Image.Image, record: Record) -> Image.Image:
-        seed = record.get("augmentation_seed")
-        return random_crop(image, seed) if self.augment and seed is not None else image
-
-
-def pixel_values(processor: Any, images: Sequence[Image.Image]) -> Tensor:
-    return processor.image_processor(list(images), return_tensors="pt")["pixel_values"]
-
-
-def class_numbers(label_keys: Tensor, classes: Sequence[str]) -> Tensor:
-    """Each label's place among `classes`, or -1."""
-    places = _places_of(tuple(classes))
-    numbers = [key if key < len(classes) else places.get(key, NO_LABEL) for key in label_keys.tolist()]
-    return label_keys.new_tensor(numbers)
-
-
-@lru_cache(maxsize=4)
-def _places_of(classes: tuple[str, ...]) -> dict[int, int]:
-    return {stable_key(name): place for place, name in enumerate(classes)}
-
 
 def _rows_of(groups: Sequence[Any]) -> Tensor:
     return torch.tensor([row for row, group in enumerate(groups) for _ in group])
-
-
-def _label_key(record: Record) -> int:
-    label = label_of(record)
-    return NO_LABEL if label is None else label if isinstance(label, int) else stable_key(label)
 
 
 def _image_key(image: Image.Image, record: Record) -> int:

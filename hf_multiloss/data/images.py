@@ -30,12 +30,13 @@ _TURN_FOR_ORIENTATION = {
 }
 
 
-def open_image(source: ImageSource, draft: bool = False) -> Image.Image:
+def open_image(source: ImageSource, least_side: int | None = None) -> Image.Image:
     """Returns the image upright, in 8-bit RGB, over white where it is transparent.
 
     `source` is a path, a PIL image or the `{"bytes", "path"}` of an undecoded `datasets.Image`.
     An animation gives its first frame. A PIL image is never changed; one that needs nothing done
-    is returned itself. With `draft`, a JPEG is decoded at an eighth of its size, which finds the same faults.
+    is returned itself. With `least_side`, a JPEG is decoded at down to an eighth of its size, as far as both
+    sides keep that length. That is faster, and finds the same faults.
     """
     if not isinstance(source, str | os.PathLike | Image.Image | dict):
         raise InputError(f"{source!r:.60} is not an image. Give a path or a PIL image.")
@@ -44,8 +45,8 @@ def open_image(source: ImageSource, draft: bool = False) -> Image.Image:
             return _as_shown(source)
         with Image.open(_file_of(source)) as image:
             _refuse_huge(image)
-            if draft:
-                image.draft(None, (1, 1))
+            if least_side:
+                image.draft(None, (least_side, least_side))
             return _as_shown(image)
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"{_name_of(source)}: {_explain(error)}") from error

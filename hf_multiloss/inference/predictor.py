@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hf_multiloss.data.chunks import batches_of
-from hf_multiloss.data.collator import pixel_values
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.images import ImageSource, open_image
+from hf_multiloss.data.images import ImageSource
+from hf_multiloss.data.pixels import load_pixels
 from hf_multiloss.inference import scoring
 from hf_multiloss.inference.answering import Answerer
 from hf_multiloss.inference.generation import Prediction, write_captions
@@ -168,7 +168,7 @@ class Predictor:
     def _encode(self, images: Images, batch_size: int) -> Iterator[EncodedImages]:
         self.model.eval()
         for batch in batches_of(each_image(images), batch_size):
-            pixels = pixel_values(self.processor, list(map(open_image, batch)))
+            pixels = load_pixels(self.processor, batch).values
             with torch.no_grad():
                 encoded = self.model.encode_images(pixels.to(self.model.device))
             yield encoded

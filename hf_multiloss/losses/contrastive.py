@@ -3,14 +3,13 @@
 from typing import Literal, NamedTuple, get_args
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.losses.info_nce import Positives, Softmax, softmax_both_ways
 from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import check_share
-from hf_multiloss.objective.step import held_for
 from hf_multiloss.objective.teacher import Queue, Teacher
 from hf_multiloss.objective.towers import Towers
 
@@ -20,9 +19,11 @@ BLIP_MOMENTUM = 0.995
 
 
 class Ranking(NamedTuple):
-    logits: Tensor  # (pairs, candidates)
-    positives: Tensor
-    opinion: Tensor | None = None  # the teacher's softmax
+    queries: Tensor  # (pairs, dim), divided by the temperature
+    items: Tensor
+    softmax: Softmax
+    positives: Positives
+    opinion: Tensor | None = None  # the items' mean under the teacher's softmax
 
 
 class ContrastiveLoss(SimilarityLoss):
@@ -77,14 +78,25 @@ class ContrastiveLoss(SimilarityLoss):
 
     def forward(self, features: Features) -> Tensor:
         rankings = self._against_teacher(features) if self._is_taught else self._within_step(features)
-        hits = [one.positives.gather(1, one.logits.argmax(1, keepdim=True)) for one in rankings]
+        hits = [one.positives.include(one.softmax.best) for one in rankings]
         features.log("accuracy", torch.cat(hits).float().mean())
-        return torch.stack([self._info_nce(*one) for one in rankings]).mean()
+        return torch.stack(list(map(self._info_nce, rankings))).mean()
 
     def _within_step(self, features: Features) -> list[Ranking]:
-        logits, positives = self.similarities(features), features.step.positives.to(features.device)
-        sides = {"images": Ranking(logits, positives), "texts": Ranking(logits.T, positives.T)}
-        return [sides[side] for side, _ in self._sides]
+        embeds = {"images": features.step_image_embeds, "texts": features.step_text_embeds}
+        keys = {"images": features.step.image_keys, "texts": features.step.text_keys}
+        temperature = self.temperature()
+        queries = {side: rows / temperature for side, rows in embeds.items()}
+        softmax = dict(zip(embeds, softmax_both_ways(queries["images"], embeds["texts"]), strict=True))
+        return [
+            Ranking(
+                queries[side],
+                embeds[other],
+                softmax[side],
+                Positives(keys[side], keys[side], keys[other], features.device),
+            )
+            for side, other in self._sides
+        ]
 
     def _against_teacher(self, features: Features) -> list[Ranking]:
         step, queue = features.step, Queue(self.run_state, self.queue_size)
@@ -93,21 +105,26 @@ class ContrastiveLoss(SimilarityLoss):
         known = queue.behind(teacher)
         rankings = []
         for side, other in self._sides:
-            positives = held_for(teacher[f"{side}.keys"], known[f"{side}.keys"], known[f"{other}.keys"])
-            with torch.no_grad():
-                opinion = self.compare(teacher[side], known[other]).softmax(1) if self.alpha else None
-            logits = self.compare(student[side], known[other])
-            rankings.append(Ranking(logits, positives.to(features.device), opinion))
+            queries, items = student[side] / self.temperature(), known[other]
+            keys = teacher[f"{side}.keys"], known[f"{side}.keys"], known[f"{other}.keys"]
+            with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
+                opinion = self.compare(teacher[side], items).softmax(1) @ items if self.alpha else None
+            softmax, _ = softmax_both_ways(queries, items)
+            rankings.append(Ranking(queries, items, softmax, Positives(*keys, features.device), opinion))
         if features.ends_step:
             queue.keep(known)
         return rankings
 
-    def _info_nce(self, logits: Tensor, positives: Tensor, opinion: Tensor | None) -> Tensor:
-        targets = positives / positives.sum(1, keepdim=True)
+    def _info_nce(self, ranking: Ranking) -> Tensor:
+        """A score is linear in its item, so any target's mean score is that of its mean item."""
+        queries, items, softmax, positives, opinion = ranking
+        target = positives.mean_of(items)
         if opinion is not None:
             grown = int(self.run_state["step"]) / self.alpha_warmup_steps if self.alpha_warmup_steps else 1
-            targets = targets.lerp(opinion, self.alpha * min(1, grown))
-        return F.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)
+            target = target.lerp(opinion, self.alpha * min(1, grown))
+        if self.label_smoothing:
+            target = target.lerp(items.mean(0), self.label_smoothing)
+        return (softmax.log_total - (queries * target).sum(1)).mean()
 
     @property
     def _is_taught(self) -> bool:

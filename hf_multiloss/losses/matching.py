@@ -34,9 +34,9 @@ class MatchingLoss(Loss):
     @torch.no_grad()
     def draw_rows(self, features: Features) -> tuple[Tensor, Tensor]:
         """For each of the step's rows, the pair that gives its image and the pair that gives its text."""
-        positives = features.step.positives
+        positives = features.step.positives.to(features.device)
         contrastive = [loss for loss in features.losses.values() if isinstance(loss, SimilarityLoss)]
-        logits = contrastive[0].similarities(features).cpu() if contrastive else torch.zeros(positives.shape)
+        logits = contrastive[0].similarities(features) if contrastive else torch.zeros_like(positives).float()
         generator = features.generator("negatives")
         images, negative_texts = draw_negatives(logits, positives, generator)
         texts, negative_images = draw_negatives(logits.T, positives.T, generator)
@@ -45,10 +45,14 @@ class MatchingLoss(Loss):
 
 
 def draw_negatives(logits: Tensor, positives: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """The rows that have a negative, and for each a column drawn from the softmax over its negatives."""
-    rows = (~positives).any(1).nonzero().squeeze(1)
+    """The rows that have a negative, and for each a column drawn from the softmax over its negatives.
+
+    Only one random number for each row comes from the CPU, and only the results go back to it.
+    """
     # Masked before the softmax, or a peaked positive leaves the negatives no probability at all.
     # An fp16 overflow must reach the gradient scaler, which skips the step, and not stop the draw.
-    finite = logits.nan_to_num(0.0, 0.0, 0.0)
-    chances = finite.masked_fill(positives, -torch.inf)[rows].softmax(1)
-    return rows, torch.multinomial(chances, 1, generator=generator).squeeze(1)
+    edges = logits.nan_to_num(0.0, 0.0, 0.0).masked_fill_(positives, -torch.inf).softmax(1).cumsum(1)
+    shares = 1 - torch.rand(len(edges), 1, generator=generator)  # above 0, which a leading positive has
+    columns = torch.searchsorted(edges.contiguous(), shares.to(edges) * edges[:, -1:])
+    rows = (~positives).any(1).cpu().nonzero().squeeze(1)
+    return rows, columns.cpu()[rows, 0]

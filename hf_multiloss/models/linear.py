@@ -1,16 +1,16 @@
 """A linear layer that takes the faster of torch's two CPU matrix libraries."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# torch sends fp32 matrix products to MKL, which is slow on AMD processors, and convolutions to oneDNN.
-# That detour pays only without a backward pass: in prediction, evaluation and frozen towers.
+# torch sends fp32 matrix products to MKL, which runs at about half of oneDNN's speed on AMD processors.
 USE_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get(
     "cpu_name", ""
 )
-# Below these sizes, packing the operands costs more than the faster kernel saves.
-FEWEST_ROWS, FEWEST_WEIGHTS = 64, 256 * 256
+FEWEST_WEIGHTS = 256 * 256  # in a smaller layer, the call costs more than the faster kernel saves
 
 
 class Linear(nn.Linear):
@@ -31,17 +31,35 @@ class Linear(nn.Linear):
             bias[self.key_outputs] = self.bias.detach()[self.key_outputs]
         if not self._suits_onednn(input):
             return F.linear(input, self.weight, bias)
-        pixels = input.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)  # channels last: no copy
-        output = F.conv2d(pixels, self.weight[:, :, None, None], bias)
-        return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_features)
+        rows = OneDnnLinear.apply(input.reshape(-1, self.in_features), self.weight, bias)
+        return rows.view(*input.shape[:-1], self.out_features)
 
     def _suits_onednn(self, input: Tensor) -> bool:
         return (
             USE_ONEDNN
-            and not (input.requires_grad or (torch.is_grad_enabled() and self.weight.requires_grad))
             and input.is_cpu
             and input.dtype == torch.float32
             and not torch.is_autocast_enabled("cpu")
-            and input.numel() >= FEWEST_ROWS * self.in_features
+            and not torch.compiler.is_compiling()
             and self.in_features * self.out_features >= FEWEST_WEIGHTS
+            and input.numel() > 0
+        )
+
+
+class OneDnnLinear(torch.autograd.Function):
+    """`F.linear` on (rows, features). The operator has no derivative of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        for_rows, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(rows if for_weight else None, weight if for_rows else None)
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (rows, weight), gradient = ctx.saved_tensors, gradient.contiguous()
+        return (
+            None if weight is None else OneDnnLinear.apply(gradient, weight.T, None),
+            None if rows is None else OneDnnLinear.apply(gradient.T, rows.T, None),
+            gradient.sum(0) if ctx.needs_input_grad[2] else None,
         )

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BlipTextConfig
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hf_multiloss.models.attention import attend
 from hf_multiloss.models.linear import Linear
 from hf_multiloss.models.packing import Grid, Routing
 
@@ -56,7 +56,7 @@ class Attention(nn.Module):
     ) -> Tensor:
         queries = grid.spread(self.self["query"](tokens), self.heads)
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(queries, *seen, mask, dropout, is_causal=causal)
+        mixed = attend(queries, *seen, mask, dropout, causal)
         return self.output(grid.pack(mixed), tokens)
 
 

@@ -10,6 +10,7 @@ from transformers import BlipVisionConfig
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hf_multiloss.models.attention import attend
 from hf_multiloss.models.linear import Linear
 
 
@@ -51,7 +52,7 @@ class VisionAttention(nn.Module):
         split = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).unbind(2)
         queries, keys, values = (part.transpose(1, 2) for part in split)
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
+        mixed = attend(queries, keys, values, dropout=dropout)
         return self.projection(mixed.transpose(1, 2).flatten(2))
 
 

@@ -13,8 +13,9 @@ def standing_in(model: Any, weights: Mapping[str, Tensor]) -> Iterator[None]:
     """An instance attribute hides each parameter from `forward`.
 
     `functional_call` would replace the parameters themselves, which ZeRO-3's hooks must still find.
+    Compiled layers run as they are written, since their graphs hold the real parameters.
     """
-    with ExitStack() as undo:
+    with ExitStack() as undo, torch.compiler.set_stance("force_eager"):
         for name, value in weights.items():
             path, _, attribute = name.rpartition(".")
             attributes = vars(model.get_submodule(path))

@@ -69,19 +69,12 @@ class Step:
         self.embeddings: dict[str, Tensor] = {}
 
     @cached_property
-    def image_ids(self) -> Tensor:
-        """(pairs,) small integers, equal where the image is the same."""
-        return self.image_keys.unique(return_inverse=True)[1]
-
-    @cached_property
-    def text_ids(self) -> Tensor:
-        """(pairs,) small integers, equal where the text is the same."""
-        return self.text_keys.unique(return_inverse=True)[1]
-
-    @cached_property
     def positives(self) -> Tensor:
         """(pairs, pairs), true where the step holds pair j's text for pair i's image."""
-        return held_for(self.image_keys, self.image_keys, self.text_keys)
+        images, texts = (keys.unique(return_inverse=True)[1] for keys in (self.image_keys, self.text_keys))
+        held = torch.zeros(int(images.max()) + 1, int(texts.max()) + 1, dtype=torch.bool)
+        held[images, texts] = True
+        return held[:, texts][images]
 
     def texts(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
         """The padded token ids and attention mask of the given pairs' texts."""
@@ -121,16 +114,6 @@ def number_distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
     distinct, numbers = keys.unique(return_inverse=True)
     rows = torch.arange(len(keys))
     return numbers, torch.empty_like(distinct).scatter_reduce(0, numbers, rows, "amin", include_self=False)
-
-
-def held_for(wanted: Tensor, keys: Tensor, partners: Tensor) -> Tensor:
-    """(wanted, pairs), true where some pair `(keys, partners)` joins the wanted key with pair j's partner."""
-    distinct, rows = wanted.unique(return_inverse=True)
-    columns = partners.unique(return_inverse=True)[1]
-    relevant = torch.isin(keys, distinct)
-    held = torch.zeros(len(distinct), int(columns.max()) + 1, dtype=torch.bool)
-    held[torch.searchsorted(distinct, keys[relevant]), columns[relevant]] = True
-    return held[rows][:, columns]
 
 
 def _pairs_of(batch: Batch) -> list[Pair]:

@@ -34,7 +34,7 @@ def _key(case: Case) -> str:
 
 def _shrunk(source: ImageSource) -> str | None:
     try:
-        image = open_image(source)
+        image = open_image(source, least_side=2 * SIDE)
     except InputError:
         return None
     if max(image.size) > SIDE:

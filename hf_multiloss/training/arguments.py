@@ -117,6 +117,7 @@ class MultiLossArguments(TrainingArguments):
     gradient_checkpointing: bool | None = switch("The same as activation_checkpointing.")
     exact_accumulation: bool = flag(True, "ITC and ITM see the whole step, at the cost of a first pass.")
     max_texts_per_image: int | None = flag(None, "Draw at most this many of an image's texts in a step.")
+    feature_cache_gb: float = flag(2.0, "Host memory for reusing a frozen vision tower's output. 0 for none.")
     memory_limit_gb: float | None = flag(
         None, "Memory to fit the step into. By default what the GPU has free."
     )
@@ -165,6 +166,9 @@ class MultiLossArguments(TrainingArguments):
         if sharded:
             sharding.prepare_process(self.deepspeed)
         self._set_up_base_class()
+        # Taken from Trainer, which would compile all of `forward` and break the graph at every loss.
+        self.compile_options = {"backend": self.torch_compile_backend, "mode": self.torch_compile_mode}
+        self.torch_compile_backend = self.torch_compile_mode = None
         self.mixed_precision = "no" if sharded else self.precision
         if sharded:
             in_config = sharding.take_precision(self.deepspeed_plugin.deepspeed_config)
@@ -237,6 +241,7 @@ class MultiLossArguments(TrainingArguments):
             "head_warmup_steps",
             "rerank_top_k",
             "monitor_steps",
+            "feature_cache_gb",
         ):
             if not (getattr(self, name) or 0) >= 0:
                 raise InputError(f"--{name} is {getattr(self, name)}. It cannot be negative.")

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from PIL import Image
 
-from hf_multiloss.data.collator import NO_LABEL, class_numbers
 from hf_multiloss.data.errors import InputError, TrainingStopped
+from hf_multiloss.data.label_keys import NO_LABEL, class_numbers
 from hf_multiloss.data.records import Record, name_of
 from hf_multiloss.data.rows import listing
 from hf_multiloss.data.sampling import Records, without_images

@@ -18,6 +18,7 @@ from hf_multiloss.objective.processes import gather_rounds
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.bad_records import BadRecords
 from hf_multiloss.training.batches import StepLoader, place_in_step
+from hf_multiloss.training.frozen_vision import FrozenVision
 from hf_multiloss.training.hardware import autocast
 from hf_multiloss.training.loss_log import LossLog
 
@@ -38,13 +39,13 @@ def evaluator_for(model: Any, processor: Any, records: Records, args: MultiLossA
 class ImageStates:
     """Encodes a loader's images. For a second visit it keeps some on the host, and redoes the rest."""
 
-    def __init__(self, model: Any, loader: StepLoader, keeps: bool) -> None:
-        self._model, self._loader = model, loader
+    def __init__(self, vision: FrozenVision, loader: StepLoader, keeps: bool) -> None:
+        self._vision, self._loader = vision, loader
         self._room = MOST_BYTES_OF_KEPT_STATES if keeps else 0
         self._kept: list[tuple[Tensor, Tensor]] = []
 
     def of(self, batch: dict[str, Any]) -> Tensor:
-        states = self._model.image_states(batch["pixel_values"].to(self._model.device))
+        states = self._vision.states(batch["pixel_values"])
         self._room -= states.nbytes
         if self._room >= 0:
             self._kept.append((batch["image_keys"], states.cpu()))
@@ -68,8 +69,10 @@ def run_evaluation(
     """The same in every process, with the predictions in the records' order, if it makes any."""
     model = evaluator.model.eval()
     predicts = bool(evaluator.metric_names()) and not args.prediction_loss_only
-    log, found, states = LossLog(), [], ImageStates(model, loader, predicts and evaluator.revisits_images)
-    with autocast(args.device, args.precision):
+    states = ImageStates(FrozenVision(model, args), loader, predicts and evaluator.revisits_images)
+    log, found = LossLog(), []
+    # Compiling the search's many kinds of call would take longer than it saves.
+    with autocast(args.device, args.precision), torch.compiler.set_stance("force_eager"):
         for number, batches in enumerate(loader.steps()):
             bad.settle(batches)
             for batch in batches:  # once, for the losses and the predictions

@@ -7,6 +7,7 @@ import torch
 
 from hf_multiloss.data.errors import InputError
 
+GIB = 2**30
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 

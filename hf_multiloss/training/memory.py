@@ -19,10 +19,9 @@ from hf_multiloss.objective.processes import from_all_processes
 from hf_multiloss.objective.stand_ins import leaving_no_trace
 from hf_multiloss.objective.step import Step
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.hardware import autocast, free_device_bytes
+from hf_multiloss.training.hardware import GIB, autocast, free_device_bytes
 from hf_multiloss.training.sharding import zero_stage
 
-GIB = 2**30
 USABLE_SHARE = 0.9  # the rest is for the allocator's gaps, kernel workspaces and the draw of negatives
 
 

@@ -21,6 +21,7 @@ from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.bad_records import BadRecords, BrokenRecords
 from hf_multiloss.training.batches import StepLoader, place_in_step, stream_sampler, training_sampler
 from hf_multiloss.training.copying import ModelCopier
+from hf_multiloss.training.frozen_vision import FrozenVision
 from hf_multiloss.training.guard import StepGuard
 from hf_multiloss.training.hardware import autocast
 from hf_multiloss.training.loss_log import LossLog
@@ -53,6 +54,7 @@ class MultiLossTrainer(PublishingTrainer):
     """
 
     train_dataset: Any
+    _vision: FrozenVision | None = None
 
     def __init__(
         self,
@@ -82,6 +84,9 @@ class MultiLossTrainer(PublishingTrainer):
         self._facts = RunFacts.of(trained, processor, args, size)
         self._first_run_state = {name: value.clone() for name, value in model.losses.run_state.items()}
         self._copier = ModelCopier(trained) if trained is not model or args.deepspeed_plugin else None
+
+        if args.torch_compile:
+            model.compile_layers(**args.compile_options)
 
         super().__init__(trained, args, collator, *data.for_trainer, processor, **options)
         # With this and a count from `get_batch_samples`, Trainer leaves the averaging over a step to us.
@@ -117,7 +122,7 @@ class MultiLossTrainer(PublishingTrainer):
         if self.args.should_save and not run_folder.belongs_to(checkpoint, folder):
             run_folder.clear(folder)
         self._load_run_state(checkpoint)
-        self._loss_log = LossLog()
+        self._loss_log, self._vision = LossLog(), None
         self._evaluations.clear()
         self._scores = {name: value for name, value in self._scores.items() if name.startswith("before_")}
         try:
@@ -168,6 +173,9 @@ class MultiLossTrainer(PublishingTrainer):
         if not self._step_counts:  # Trainer must take its step, so it takes one without gradient
             batches[0]["filler"] = torch.tensor(False)
         self.model_wrapped.train()
+        # Made at the first step, when a checkpoint's weights have been loaded.
+        self._vision = self._vision or FrozenVision(self._plain_model, args)
+        self._vision.supply(batches, repeats=not getattr(self.data_collator, "augment", True))
         self._plain_model.losses.start_step(self._plain_model)
         places = place_in_step(
             self.model_wrapped,

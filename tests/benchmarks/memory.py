@@ -8,9 +8,12 @@ import argparse
 import torch
 from peft import LoraConfig
 
+from hf_multiloss.models import attention
 from hf_multiloss.models.lora import add_adapter
-from hf_multiloss.training.memory import GIB, activation_bytes, state_bytes
-from tests.benchmarks.full_size import full_size_blip, random_batch
+from hf_multiloss.training.hardware import GIB
+from hf_multiloss.training.memory import activation_bytes, state_bytes
+from tests.benchmarks.full_size import full_size_blip
+from tests.benchmarks.random_data import random_batch
 
 WORK = {"base": (32, 1), "large": (8, 5)}  # images, captions each
 ZERO = {"ZeRO-1": (8, 1), "ZeRO-2": (8, 2), "ZeRO-3": (8, 3), "offload": (1, 2, True)}
@@ -22,6 +25,7 @@ def main():
     parser.add_argument("--half", default="bf16", choices=["bf16", "fp16"])
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    attention.UNFUSED_ON_CPU.clear()  # so that a CPU keeps the tensors that a GPU would
 
     print(f"Peak GB of tensors, on {device}. The ZeRO columns are for each of 8 processes.")
     print(f"| Model | Trains | Precision | Checkpointing | Activations | One card | {' | '.join(ZERO)} |")

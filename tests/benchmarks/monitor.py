@@ -6,29 +6,20 @@ python -m tests.benchmarks.monitor
 import argparse
 import statistics
 import tempfile
-import time
 
 import torch
-from transformers import TrainerCallback
 
 from hf_multiloss.objective import gram
 from hf_multiloss.objective.step import Step
-from hf_multiloss.training.memory import GIB, PeakMemory, activation_bytes, state_bytes
+from hf_multiloss.training.hardware import GIB
+from hf_multiloss.training.memory import PeakMemory, activation_bytes, state_bytes
 from hf_multiloss.training.monitor import WATCHING, measure_gram
-from tests.benchmarks.full_size import full_size_blip, processor, random_batch, random_records
+from tests.benchmarks.full_size import full_size_blip
+from tests.benchmarks.random_data import processor, random_batch, random_records
+from tests.benchmarks.timing import Clock
 from tests.tiny import trainer_for
 
 IMAGES = 4
-
-
-class Clock(TrainerCallback):
-    def __init__(self):
-        self.times = []
-
-    def on_step_end(self, *_, **__):
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
 
 
 def main():
@@ -43,7 +34,7 @@ def main():
         trainer = trainer_for(folder, random_records(IMAGES, 1), start=(model, processor()), **settings)
         trainer.add_callback(clock)
         trainer.train()
-    seconds = torch.tensor(clock.times, dtype=torch.float64).diff().tolist()
+    seconds = clock.step_seconds()
     measured, plain = statistics.median(seconds[::2]), statistics.median(seconds[1::2])
     cost = measured / plain - 1
     print(f"A step takes {plain:.2f} s, and {measured:.2f} s when measured: {cost:.2f} steps more.")

@@ -45,10 +45,9 @@ class StockBaseline(nn.Module):
         image_embeds = F.normalize(self.vision_proj(patches[:, 0]), dim=-1)
         text_embeds = F.normalize(self.text_proj(text[:, 0]), dim=-1)
         logits = image_embeds @ text_embeds.T / 0.07
-        images = batch["image_keys"][image_of_text].tolist()
-        texts = [tuple(row) for row in ids.tolist()]
-        held = set(zip(images, texts, strict=True))
-        positives = torch.tensor([[float((image, text) in held) for text in texts] for image in images])
+        images = batch["image_keys"][image_of_text]
+        same_image, same_text = images[:, None] == images, (ids[:, None] == ids).all(2)
+        positives = (same_image.float() @ same_text.float() > 0).float()
         itc = sum(
             F.cross_entropy(scores, target / target.sum(1, keepdim=True)) / 2
             for scores, target in ((logits, positives), (logits.T, positives.T))
@@ -57,7 +56,7 @@ class StockBaseline(nn.Module):
         with torch.no_grad():
             negative_text = draw(logits.masked_fill(positives.bool(), -torch.inf).softmax(1))
             negative_image = draw(logits.T.masked_fill(positives.T.bool(), -torch.inf).softmax(1))
-        pairs = torch.arange(len(ids))
+        pairs = torch.arange(len(ids), device=ids.device)
         image_rows, text_rows = (
             torch.cat([pairs, pairs, negative_image]),
             torch.cat([pairs, negative_text, pairs]),
@@ -67,7 +66,7 @@ class StockBaseline(nn.Module):
         joint = self.text_encoder(
             encoder_ids[text_rows], attention_mask=mask[text_rows], encoder_hidden_states=patches[image_rows]
         ).last_hidden_state
-        labels = (torch.arange(len(joint)) < len(pairs)).long()
+        labels = (torch.arange(len(joint), device=ids.device) < len(pairs)).long()
         itm = F.cross_entropy(self.itm_head(joint[:, 0]), labels)
 
         decoder_ids = ids.clone()
@@ -80,8 +79,30 @@ class StockBaseline(nn.Module):
         return {"lm": lm, "itc": itc, "itm": itm}
 
 
+def as_stock(kind, ours):
+    """The stock class with our model's weights, on its device."""
+    config = BlipConfig(**ours.config.to_dict())
+    config.text_config.label_smoothing = 0.1
+    stock = kind(config)
+    assert not stock.load_state_dict(ours.state_dict(), strict=False).missing_keys
+    return stock.to(ours.device).train(ours.training)
+
+
+def captioning_loss(captioner, batch):
+    """`BlipForConditionalGeneration` used with care: from `[DEC]`, and not trained on the padding."""
+    ids, mask = batch["input_ids"].clone(), batch["attention_mask"]
+    ids[:, 0] = captioner.config.text_config.bos_token_id
+    pixels, labels = batch["pixel_values"][batch["image_of_text"]], ids.masked_fill(mask == 0, -100)
+    return {"lm": captioner(pixels, ids, mask, labels=labels).loss}
+
+
 def both_with_the_same_negatives(ours, stock, batch, seed=0):
     """Our losses and the baseline's, which gets the random numbers that our step used."""
     generator = torch.Generator().manual_seed(stable_key(seed, "negatives"))
     mine = ours(**batch, place=Step([batch], seed).places[0]).losses
-    return mine, stock(batch, lambda weights: torch.multinomial(weights, 1, generator=generator).squeeze(1))
+
+    def draw(weights):
+        shares = 1 - torch.rand(len(weights), 1, generator=generator)
+        return (weights.cumsum(1) < shares.to(weights)).sum(1)
+
+    return mine, stock(batch, draw)

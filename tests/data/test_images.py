@@ -165,7 +165,7 @@ def test_a_broken_file_is_named(tmp_path, content, cause):
         with pytest.raises(InputError, match=rf"bad\.jpg: .*{cause}"):
             open_image(source)
         with pytest.raises(InputError, match=rf"bad\.jpg: .*{cause}"):
-            open_image(source, draft=True)
+            open_image(source, least_side=1)
 
 
 def test_a_missing_file_is_named(tmp_path):

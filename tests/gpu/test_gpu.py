@@ -6,8 +6,9 @@ import statistics
 import pytest
 import torch
 
-from hf_multiloss.training.memory import GIB
-from tests.benchmarks.full_size import full_size_blip, processor, random_records
+from hf_multiloss.training.hardware import GIB
+from tests.benchmarks.full_size import full_size_blip
+from tests.benchmarks.random_data import processor, random_records
 from tests.tiny import labelled, questions, records, tiny_dual, trainer_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from hf_multiloss import InputError
-from hf_multiloss.training.memory import GIB, PeakMemory, state_bytes
+from hf_multiloss.training.hardware import GIB
+from hf_multiloss.training.memory import PeakMemory, state_bytes
 from tests.layouts.launching import weights
 from tests.layouts.scenarios import build, train
 from tests.tiny import tiny

@@ -1,0 +1,85 @@
+"""The two terms of InfoNCE, `logsumexp(scores) - targets @ scores`, without a table of all the scores."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# On a CPU about what the cache holds. A GPU needs larger blocks to be kept busy.
+SCORES_AT_ONCE_ON_CPU, SCORES_AT_ONCE = 2**20, 2**23
+
+
+class Softmax(NamedTuple):
+    """Of each query over all items."""
+
+    log_total: Tensor  # the logarithm of the denominator, with gradient
+    best: Tensor  # the item with the highest score
+
+
+def softmax_both_ways(rows: Tensor, columns: Tensor) -> tuple[Softmax, Softmax]:
+    """Of the rows of `rows @ columns.T`, and of its columns. The backward pass computes the scores again."""
+    of_rows, of_columns, best_columns, best_rows = _LogTotals.apply(rows, columns)
+    return Softmax(of_rows, best_columns), Softmax(of_columns, best_rows)
+
+
+class Positives:
+    """A query and item j are positives if some pair `(keys, partners)` joins the query with `partners[j]`."""
+
+    def __init__(self, queries: Tensor, keys: Tensor, partners: Tensor, device: torch.device) -> None:
+        """The keys of the `queries` must be among `keys`."""
+        distinct, key_ids = keys.unique(return_inverse=True)
+        partner_ids = partners.unique(return_inverse=True)[1]
+        self._size = len(keys)
+        self._links = (key_ids * self._size + partner_ids).unique().to(device)
+        self._queries = torch.searchsorted(distinct, queries).to(device)
+        self._partners = partner_ids.to(device)
+
+    def mean_of(self, items: Tensor) -> Tensor:
+        """(queries, dim): the mean of each query's positive items."""
+        counted = torch.cat([items, items.new_ones(len(items), 1)], 1)
+        by_partner = torch.zeros_like(counted).index_add(0, self._partners, counted)
+        linked = by_partner.index_select(0, self._links % self._size)
+        by_key = torch.zeros_like(counted).index_add(0, self._links // self._size, linked)
+        sums = by_key.index_select(0, self._queries)
+        return sums[:, :-1] / sums[:, -1:]
+
+    def include(self, items: Tensor) -> Tensor:
+        """(queries,) whether each query's given item is a positive."""
+        return torch.isin(self._queries * self._size + self._partners[items], self._links)
+
+
+class _LogTotals(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
+        of_rows, best_columns = rows.new_empty(len(rows)), rows.new_empty(len(rows), dtype=torch.long)
+        of_columns, highest = rows.new_full((2, len(columns)), -torch.inf)
+        best_rows = rows.new_zeros(len(columns), dtype=torch.long)
+        for span, scores in _blocks(rows, columns):
+            of_rows[span], best_columns[span] = scores.logsumexp(1), scores.max(1).indices
+            of_columns = of_columns.logaddexp(scores.logsumexp(0))
+            top, place = scores.max(0)
+            best_rows, highest = (place + span.start).where(top > highest, best_rows), highest.maximum(top)
+        ctx.save_for_backward(rows, columns, of_rows, of_columns)
+        ctx.mark_non_differentiable(best_columns, best_rows)
+        return of_rows, of_columns, best_columns, best_rows
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, for_rows: Tensor, for_columns: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+        rows, columns, of_rows, of_columns = ctx.saved_tensors
+        row_gradient, column_gradient = torch.zeros_like(rows), torch.zeros_like(columns)
+        for span, scores in _blocks(rows, columns):
+            pull = (scores - of_rows[span, None]).exp_().mul_(for_rows[span, None])
+            pull.addcmul_(scores.sub_(of_columns).exp_(), for_columns)
+            row_gradient[span].addmm_(pull, columns)
+            column_gradient.addmm_(pull.T, rows[span])
+        return row_gradient, column_gradient
+
+
+def _blocks(rows: Tensor, columns: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    size = max(1, (SCORES_AT_ONCE_ON_CPU if rows.is_cpu else SCORES_AT_ONCE) // len(columns))
+    for start in range(0, len(rows), size):
+        with torch.autocast(rows.device.type, enabled=False):  # near 1, half-precision cosines round together
+            scores = rows[start : start + size] @ columns.T
+        yield slice(start, start + size), scores

@@ -1,0 +1,83 @@
+"""A frozen vision tower gives an image the same features in every pass, epoch, evaluation and run."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_multiloss.data.keys import stable_key
+from hf_multiloss.objective.stand_ins import leaving_no_trace
+from hf_multiloss.training.arguments import MultiLossArguments
+from hf_multiloss.training.hardware import GIB, autocast
+from hf_multiloss.training.sharding import zero_stage
+
+
+class FrozenVision:
+    """Keeps features on the host, by a hash of the pixels, until `feature_cache_gb` is full.
+
+    None is ever dropped for a newer one: epochs come round in a cycle, so it would be missed before its turn.
+    Make one for each training or evaluation, since it looks at the tower's weights only once.
+    """
+
+    def __init__(self, model: Any, args: MultiLossArguments) -> None:
+        self._model, self._args = model, args
+        # Under ZeRO-3 every process must run the tower, whatever it has kept.
+        self._is_usable = args.feature_cache_gb > 0 and zero_stage(args) < 3 and self._is_frozen
+        self._kept = _features_of(self._identity()) if self._is_usable else {}
+        self._suits_training: bool | None = None
+
+    def states(self, pixel_values: Tensor, keep: bool = True) -> Tensor:
+        """The tower's output on the model's device, computed anew unless it is kept."""
+        if not self._is_usable:
+            return self._encode(pixel_values)
+        keys = [stable_key(str(one.shape), one.cpu().float().numpy().tobytes()) for one in pixel_values]
+        missing = {key: row for row, key in enumerate(keys) if key not in self._kept}
+        found = {key: self._kept[key] for key in keys if key in self._kept}
+        if missing:
+            found.update(zip(missing, self._encode(pixel_values[list(missing.values())]), strict=True))
+        for key in missing if keep else ():
+            if (len(self._kept) + 1) * found[key].nbytes <= self._args.feature_cache_gb * GIB:
+                self._kept[key] = found[key].to("cpu", copy=True)
+        return torch.stack([found[key].to(self._model.device) for key in keys])
+
+    def supply(self, batches: Sequence[dict[str, Any]], repeats: bool) -> None:
+        """Gives a training step's micro-batches their `image_states`. `repeats`: their pixels come again."""
+        self._is_usable &= self._is_frozen  # a callback may have thawed it
+        if not self._is_usable or not (repeats or len(batches) > 1):
+            return
+        if self._suits_training is None:
+            self._suits_training = self._is_same_in_training(batches[0]["pixel_values"][:1])
+        for batch in batches if self._suits_training else ():
+            states = self.states(batch["pixel_values"], keep=repeats)
+            batch["image_states"] = states if len(batches) == 1 else states.cpu()
+
+    @property
+    def _is_frozen(self) -> bool:
+        return not any(weight.requires_grad for weight in self._model.vision_model.parameters())
+
+    @torch.no_grad()
+    def _encode(self, pixel_values: Tensor) -> Tensor:
+        with autocast(self._args.device, self._args.precision):
+            return self._model.image_states(pixel_values.to(self._model.device))
+
+    def _is_same_in_training(self, pixel_values: Tensor) -> bool:
+        """False with dropout or live batch-norm statistics, which a backbone may have under any name."""
+        with leaving_no_trace(self._model):
+            self._model.eval()
+            evaluated = self._encode(pixel_values)
+            self._model.train()
+            return torch.equal(evaluated, self._encode(pixel_values))
+
+    def _identity(self) -> tuple[Any, ...]:
+        config, values = self._model.config, self._model.vision_model.state_dict().values()
+        sums = torch.stack([value.cpu().sum(dtype=torch.float64) for value in values]).tolist()
+        pooler = getattr(config, "use_vision_pooler", None)
+        return config.vision_config.to_json_string(), pooler, self._args.precision, *sums
+
+
+@lru_cache(maxsize=1)
+def _features_of(tower: tuple[Any, ...]) -> dict[int, Tensor]:
+    """They outlive a trainer, so that the runs of an ablation share them."""
+    return {}
