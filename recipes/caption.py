@@ -38,7 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
     report_results(trainer, data, before, training)
     if args.push_to_hub:  # last, so that the card has the scores
         trainer.push_to_hub(dataset=recipe.dataset_name)
-    say_what_comes_next(trainer, recipe.dataset_name is None, "IMAGES...")
+    say_what_comes_next(trainer, is_demo=recipe.dataset_name is None)
 
 
 if __name__ == "__main__":

@@ -58,14 +58,10 @@ def parse_flags(
     demo_defaults: Mapping[str, Any], arguments: Sequence[str] | None = None
 ) -> tuple[RecipeArguments, MultiLossArguments]:
     """`demo_defaults` replace the usual ones when neither a dataset nor a model is named."""
-    parser = _Parser([RecipeArguments, MultiLossArguments], allow_abbrev=False)  # type: ignore[list-item]
-    config = parser.parse_args(arguments).config
-    from_file = _read_config(Path(config)) if config else {}
-    parser.set_defaults(**from_file)
+    parser, from_file = _parser_with_config(arguments)
     named = vars(parser.parse_args(arguments))
-    if RecipeArguments(
-        **{field.name: named[field.name] for field in fields(RecipeArguments)}
-    ).starts_from_nothing:
+    recipe = RecipeArguments(**{field.name: named[field.name] for field in fields(RecipeArguments)})
+    if recipe.starts_from_nothing:
         parser.set_defaults(**{**demo_defaults, **from_file})
     try:
         recipe, args = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
@@ -76,6 +72,20 @@ def parse_flags(
     if recipe.answers_file is not None:
         args.answer_candidates = [*(args.answer_candidates or []), *read_candidates(recipe.answers_file)]
     return recipe, args
+
+
+def given_flags(arguments: Sequence[str]) -> dict[str, Any]:
+    """Those that the command line or its YAML file sets to other than their default."""
+    defaults, named = (vars(_parser_with_config(one)[0].parse_args(one)) for one in ([], arguments))
+    return {name: value for name, value in named.items() if value != defaults[name]}
+
+
+def _parser_with_config(arguments: Sequence[str] | None) -> tuple[_Parser, dict[str, Any]]:
+    parser = _Parser([RecipeArguments, MultiLossArguments], allow_abbrev=False)  # type: ignore[list-item]
+    config = parser.parse_args(arguments).config
+    from_file = _read_config(Path(config)) if config else {}
+    parser.set_defaults(**from_file)
+    return parser, from_file
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -39,14 +39,12 @@ def report_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: A
         _write_report(trainer, data["validation"])
 
 
-def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool, predict_with: str) -> None:
-    """`predict_with` ends a `predict` command."""
+def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool) -> None:
     args, model = trainer.args, trainer.model
+    job = ' --question "what is it?"' * (model.task == "vqa")
     if model.task in ("retrieval", "dual_encoder") and not model.is_trained("classifier"):
-        predict_with = (
-            'IMAGES... --query "a text"' if model.is_trained(*PROJECTIONS) else 'IMAGES... --match "a text"'
-        )
-    args.say(f"\nSaved. Use it with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} {predict_with}")
+        job = f' --{"query" if model.is_trained(*PROJECTIONS) else "match"} "a text"'
+    args.say(f"\nSaved. Use it with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} IMAGES...{job}")
     if is_demo:
         args.say("That was the demo. Fine-tune a pretrained model on your own images with:")
         script = f"recipes/{model.task}.py"

@@ -1,0 +1,117 @@
+"""Training each setting with each seed, in a folder of its own, unless that has been done."""
+
+import gc
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hf_multiloss.ablation.settings import Setting, choose_settings
+from hf_multiloss.ablation.table import table
+from hf_multiloss.data.errors import InputError
+from hf_multiloss.objective.processes import from_all_processes
+from hf_multiloss.reporting import files
+from hf_multiloss.reporting.report import write_report
+from hf_multiloss.training import run_folder, staging
+from hf_multiloss.training.command_line import given_flags, parse_flags
+from hf_multiloss.training.presets import choose_losses
+
+TABLE, COMPARISON, RECORD = "table.md", "comparison.html", "ablation_run.json"
+REFUSED = {
+    "seed": "give --seeds",
+    "push_to_hub": "train the best setting with the task's recipe, and push that",
+    "resume_from_checkpoint": "unfinished runs go on by themselves",
+}
+# They change no result, so a finished run still counts if these differ.
+INCIDENTAL = ("config", "cpu_threads", "disable_tqdm", "hub_token", "output_dir", "overwrite_output_dir")
+
+
+class Ablation:
+    """`flags` are those of the task's recipe. Every process must make the same calls."""
+
+    def __init__(
+        self,
+        task: str,
+        flags: Sequence[str],
+        seeds: Sequence[int],
+        settings: Sequence[str] | None = None,
+        subsets: bool = False,
+    ) -> None:
+        _, self._args = parse_flags({}, flags)
+        self._task, self._flags, self._seeds = task, list(flags), list(dict.fromkeys(seeds))
+        self._folder = Path(self._args.output_dir)
+        full = {name: loss.weight for name, loss in choose_losses(task, self._args).items() if loss.weight}
+        self._settings = choose_settings(full, settings, subsets)
+        # Now, and not after hours of other runs.
+        run_folder.claim(self._folder, resume=None, overwrite=False)
+        for setting in self._settings:
+            own = [*flags, *setting.flags]
+            if refused := [name for name in REFUSED if name in given_flags(own)]:
+                raise InputError(f"--{refused[0]} does not apply to an ablation: {REFUSED[refused[0]]}.")
+            choose_losses(task, parse_flags({}, own)[1])
+            for seed in self._seeds:
+                self._check_flags_are_the_same(setting, seed)
+
+    def train(self, recipe: Callable[[list[str]], Any]) -> None:
+        """Each seed starts with another setting, since its first run also pays for what later ones reuse."""
+        for turn, seed in enumerate(self._seeds):
+            start = turn % len(self._settings)
+            for setting in self._settings[start:] + self._settings[:start]:
+                self._run(recipe, setting, seed)
+                gc.collect()  # a trainer holds its model in a cycle
+
+    def report(self, metrics: Sequence[str]) -> None:
+        if self._args.process_index == 0:
+            results = {one.name: [self._results(one, seed) for seed in self._seeds] for one in self._settings}
+            text = table(results, metrics, self._seeds)
+            files.write_whole(self._folder / TABLE, text)
+            print(f"\n{text}\nThe table is in {self._folder / TABLE}")
+            runs = [self._folder_of(setting, self._seeds[0]) for setting in self._settings]
+            if write_report(runs, self._folder / COMPARISON):
+                print(f"The curves of seed {self._seeds[0]} are in {self._folder / COMPARISON}")
+
+    def _run(self, recipe: Callable[[list[str]], Any], setting: Setting, seed: int) -> None:
+        args, folder = self._args, self._folder_of(setting, seed)
+        found = (folder / files.METRICS).exists(), bool(files.checkpoints(folder))
+        is_done, resumes = (one and not args.overwrite_output_dir for one in from_all_processes(found)[0])
+        args.say(f"\n=== {setting.name}, seed {seed}{': finished already' * is_done}")
+        if is_done:
+            return
+        if args.process_index == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not resumes:  # first, so that no earlier result can pass for one of these flags
+                run_folder.clear(folder)
+            record = {"format": 1, "flags": self._identity(setting, seed), "resumed": resumes}
+            files.write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
+        start = "--resume_from_checkpoint=true" if resumes else "--overwrite_output_dir"
+        recipe([*self._flags_of(setting, seed), f"--output_dir={folder}", start])
+        for checkpoint in files.checkpoints(folder) if args.process_index == 0 else ():
+            staging.remove(checkpoint)  # with them, a dozen runs of the large model would fill 150 GB
+
+    def _check_flags_are_the_same(self, setting: Setting, seed: int) -> None:
+        folder, now = self._folder_of(setting, seed), self._identity(setting, seed)
+        has_progress = (folder / files.METRICS).exists() or files.checkpoints(folder)
+        if has_progress and not self._args.overwrite_output_dir:
+            then = files.read_object(folder / RECORD).get("flags", {})
+            if differing := sorted(name for name in then | now if then.get(name) != now.get(name)):
+                raise InputError(
+                    f'"{folder}" was trained with another --{differing[0]}. Choose another --output_dir, or '
+                    "train all runs again with --overwrite_output_dir."
+                )
+
+    def _results(self, setting: Setting, seed: int) -> dict[str, float]:
+        folder = self._folder_of(setting, seed)
+        results = files.read_object(folder / files.METRICS)
+        if files.read_object(folder / RECORD).get("resumed"):  # it timed only its last part
+            results.pop("train_runtime", None)
+        return results
+
+    def _folder_of(self, setting: Setting, seed: int) -> Path:
+        return self._folder / setting.folder / f"seed-{seed}"
+
+    def _flags_of(self, setting: Setting, seed: int) -> list[str]:
+        return [*self._flags, *setting.flags, f"--seed={seed}"]
+
+    def _identity(self, setting: Setting, seed: int) -> dict[str, str]:
+        flags = {"task": self._task, **given_flags(self._flags_of(setting, seed))}
+        return {name: str(value) for name, value in flags.items() if name not in INCIDENTAL}
