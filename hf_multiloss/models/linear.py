@@ -31,7 +31,7 @@ class Linear(nn.Linear):
             bias[self.key_outputs] = self.bias.detach()[self.key_outputs]
         if not self._suits_onednn(input):
             return F.linear(input, self.weight, bias)
-        rows = OneDnnLinear.apply(input.reshape(-1, self.in_features), self.weight, bias)
+        rows = onednn_linear(input.reshape(-1, self.in_features), self.weight, bias)
         return rows.view(*input.shape[:-1], self.out_features)
 
     def _suits_onednn(self, input: Tensor) -> bool:
@@ -46,20 +46,42 @@ class Linear(nn.Linear):
         )
 
 
-class OneDnnLinear(torch.autograd.Function):
-    """`F.linear` on (rows, features). The operator has no derivative of its own."""
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` on (rows, features), by an operator that has no derivative of its own.
 
+    The inputs are saved first, as torch's own operators do, so that a checkpoint can stop before the product.
+    """
+    graph = _LinearGradient.apply(rows, weight, bias) if torch.is_grad_enabled() else None
+    with torch.no_grad():
+        value = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return value if graph is None else _Joined.apply(value, graph)
+
+
+class _LinearGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         for_rows, for_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(rows if for_weight else None, weight if for_rows else None)
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return rows.new_zeros(()).expand(len(rows), len(weight))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), gradient = ctx.saved_tensors, gradient.contiguous()
         return (
-            None if weight is None else OneDnnLinear.apply(gradient, weight.T, None),
-            None if rows is None else OneDnnLinear.apply(gradient.T, rows.T, None),
+            None if weight is None else onednn_linear(gradient, weight.T),
+            None if rows is None else onednn_linear(gradient.T, rows.T),
             gradient.sum(0) if ctx.needs_input_grad[2] else None,
         )
+
+
+class _Joined(torch.autograd.Function):
+    """`value` itself, with its gradient sent to `graph`."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, graph: Tensor) -> Tensor:
+        ctx.mark_dirty(value)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient

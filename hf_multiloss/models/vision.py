@@ -6,6 +6,7 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import BlipVisionConfig
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -56,6 +57,25 @@ class VisionAttention(nn.Module):
         return self.projection(mixed.transpose(1, 2).flatten(2))
 
 
+class VisionMlp(nn.Module):
+    def __init__(self, config: BlipVisionConfig) -> None:
+        super().__init__()
+        self.fc1 = Linear(config.hidden_size, config.intermediate_size)
+        self.activation = ACT2FN[config.hidden_act]
+        self.fc2 = Linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        wide = self.fc1(tokens)
+        # The activation's output is a quarter of what a layer keeps, and cheap to redo: a checkpoint stops
+        # once `fc2` has its input back. With an adapter it would go on through the product.
+        if wide.requires_grad and isinstance(self.fc2, Linear):
+            return checkpoint(self._narrow, wide, use_reentrant=False, preserve_rng_state=False)
+        return self._narrow(wide)
+
+    def _narrow(self, wide: Tensor) -> Tensor:
+        return self.fc2(self.activation(wide))
+
+
 class VisionLayer(GradientCheckpointingLayer):
     def __init__(self, config: BlipVisionConfig) -> None:
         super().__init__()
@@ -63,10 +83,7 @@ class VisionLayer(GradientCheckpointingLayer):
         self.layer_norm1 = nn.LayerNorm(width, config.layer_norm_eps)
         self.self_attn = VisionAttention(config)
         self.layer_norm2 = nn.LayerNorm(width, config.layer_norm_eps)
-        self.mlp = nn.Sequential()
-        self.mlp.add_module("fc1", Linear(width, config.intermediate_size))
-        self.mlp.add_module("activation", ACT2FN[config.hidden_act])
-        self.mlp.add_module("fc2", Linear(config.intermediate_size, width))
+        self.mlp = VisionMlp(config)
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens + self.self_attn(self.layer_norm1(tokens))

@@ -1,7 +1,6 @@
 """How much arithmetic some work does, and how much this device can do."""
 
 import math
-from functools import cache
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,26 +14,20 @@ def _attention(queries, keys, *_, **__):
 
 
 # From the operands' shapes, for the CPU kernels that torch's counter does not know.
-CPU_KERNELS = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: (
-        lambda _, *shapes, **__: 2 * _attention(*shapes)
-    ),
-}
+CPU_KERNELS = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention}
 if torch.backends.mkldnn.is_available():
     CPU_KERNELS[torch.ops.mkldnn._linear_pointwise] = lambda rows, weight, *_, **__: (
         2 * math.prod(rows) * weight[0]
     )
 
 
-def operations(work):
-    """The floating-point operations of its matrix products."""
+def with_operations(work):
+    """What a forward pass gives, and the floating-point operations of its matrix products."""
     with FlopCounterMode(display=False, custom_mapping=CPU_KERNELS) as counter:
-        work()
-    return counter.get_total_flops()
+        result = work()
+    return result, counter.get_total_flops()
 
 
-@cache
 @torch.no_grad()
 def best_rate(dtype):
     """Operations per second of one large matrix product."""

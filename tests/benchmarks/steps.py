@@ -2,32 +2,35 @@
 
 import statistics
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import send_to_device
 from transformers import BlipForConditionalGeneration
 
-from tests.benchmarks.arithmetic import best_rate, operations
+from hf_multiloss.models import linear
+from tests.benchmarks.arithmetic import best_rate, with_operations
 from tests.benchmarks.full_size import caption_batch, full_size_blip
-from tests.benchmarks.stock import StockBaseline, as_stock, both_with_the_same_negatives, captioning_loss
+from tests.benchmarks.stock import StockBaseline, as_stock, captioning_loss, with_the_same_negatives
 from tests.benchmarks.timing import DEVICE, Row, in_turns, on_this_device
 
-FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
-NAMES = {FP32: "fp32", BF16: "bf16", FP16: "fp16"}
+MKL = "fp32 on MKL"  # as on a processor that is not AMD's
+TYPES = {"fp32": torch.float32, MKL: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 THREE, LM = ("lm", "itc", "itm"), ("lm",)
 # By layers and losses: images, captions each, and the target in each precision.
 ON_CPU = {
     (4, THREE): [
-        (6, 1, {FP32: 1.6, BF16: 1.4}),
-        (3, 5, {FP32: 5.5, BF16: 5.5}),
-        (2, 1, {FP32: None, BF16: None}),
-        (16, 1, {BF16: None}),
+        (6, 1, {"fp32": 1.6, MKL: 1.6, "bf16": 1.4}),
+        (3, 5, {"fp32": 5.5, "bf16": 5.5}),
+        (2, 1, {"fp32": None, "bf16": None}),
+        (12, 1, {"bf16": None}),
     ],
-    (4, LM): [(6, 1, {FP32: 1.2, BF16: 1.0})],
-    (12, THREE): [(6, 1, {FP32: None, BF16: None}), (3, 5, {BF16: None})],
-    (12, LM): [(6, 1, {FP32: None, BF16: None})],
+    (4, LM): [(6, 1, {"fp32": 1.2, MKL: 1.2, "bf16": 1.0})],
+    (12, THREE): [(6, 1, {"fp32": None, "bf16": None}), (3, 5, {"bf16": None})],
+    (12, LM): [(6, 1, {"bf16": None})],
 }
-MOST_SAVED = {(6, 1): 0.5, (3, 5): 0.17}
+MOST_SAVED = {(6, 1, "fp32"): 0.5, (3, 5, "fp32"): 0.17}
+PASSES = 3  # the backward pass does twice the arithmetic of the forward one
 
 
 def rows(options):
@@ -39,22 +42,31 @@ def rows(options):
             ours.compile_layers()
         for images, captions, targets in shapes:
             batch = send_to_device(caption_batch(images, captions, options.seed), DEVICE)
-            _check_same_losses(ours, stock_losses, batch)
+            operations = _check_same_losses(ours, stock_losses, batch)
             sides = (stock, partial(stock_losses, batch)), (ours, partial(_our_losses, ours, batch))
-            shape = f"{len(ours.vision_model.encoder['layers'])} layers, {images} x {captions}"
-            for dtype, target in targets.items():
-                work = f"{'Three-loss' if losses == THREE else 'LM-only'} step, {shape}, {NAMES[dtype]}"
+            shape = f"{options.layers or layers} layers, {images} x {captions}"
+            for precision, target in targets.items():
+                if precision == MKL and not linear.USE_ONEDNN:
+                    continue
+                dtype, work = TYPES[precision], f"{shape}, {precision}"
                 steps = [partial(_step, *side, dtype) for side in sides]
-                yield _time(work, steps, target, images * captions, dtype, options)
-                if target and losses == THREE:
-                    stock_saved, saved = ([_saved_megabytes(*side, dtype)] for side in sides)
-                    most = MOST_SAVED.get((images, captions)) if dtype == FP32 else None
-                    work = f"Saved activations, {shape}, {NAMES[dtype]}"
-                    yield Row(work, stock_saved, saved, most and 1 / most, "MB")
+                with patch.object(linear, "USE_ONEDNN", linear.USE_ONEDNN and precision != MKL):
+                    times, notes = _time(steps, operations, images * captions, dtype, options)
+                yield Row(
+                    f"{'Three-loss' if losses == THREE else 'LM-only'} step, {work}",
+                    *times,
+                    target,
+                    "s",
+                    notes,
+                )
+                if target and losses == THREE and precision != MKL:
+                    saved = ([_saved_megabytes(*side, dtype)] for side in sides)
+                    most = MOST_SAVED.get((images, captions, precision))
+                    yield Row(f"Saved activations, {work}", *saved, most and 1 / most, "MB")
 
 
 def _on_gpu():
-    half = BF16 if torch.cuda.is_bf16_supported(including_emulation=False) else FP16
+    half = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     # The stock side decides what fits.
     one, five = (32, 8) if torch.cuda.get_device_properties(DEVICE).total_memory > 38e9 else (10, 2)
     return {
@@ -69,17 +81,20 @@ def _our_losses(model, batch):
 
 @torch.no_grad()
 def _check_same_losses(ours, stock_losses, batch):
+    """Gives the operations of each side's forward pass."""
+    place, draw = with_the_same_negatives(batch)
+    extra = [draw] * isinstance(stock_losses, StockBaseline)
     with torch.compiler.set_stance("force_eager"):
-        if isinstance(stock_losses, StockBaseline):
-            mine, theirs = both_with_the_same_negatives(ours, stock_losses, batch)
-        else:
-            mine, theirs = _our_losses(ours, batch), stock_losses(batch)
+        theirs, stock_operations = with_operations(lambda: stock_losses(batch, *extra))
+        mine, our_operations = with_operations(lambda: ours(**batch, place=place).losses)
     # A GPU runs convolutions in TF32.
     torch.testing.assert_close(mine, theirs, rtol=on_this_device(cpu=1e-4, gpu=5e-3), atol=0)
+    return stock_operations, our_operations
 
 
 def _autocast(dtype):
-    return torch.autocast(DEVICE.type, None if dtype == FP32 else dtype, enabled=dtype != FP32)
+    is_half = dtype != torch.float32
+    return torch.autocast(DEVICE.type, dtype if is_half else None, enabled=is_half)
 
 
 def _step(model, losses_of, dtype):
@@ -89,22 +104,20 @@ def _step(model, losses_of, dtype):
     model.zero_grad()
 
 
-def _time(work, steps, target, pairs, dtype, options):
-    with torch.compiler.set_stance("force_eager"):  # on a CPU this is the warm-up too
-        stock_operations, our_operations = map(operations, steps)
+def _time(steps, operations, pairs, dtype, options):
     if DEVICE.type == "cuda" or options.compile:
         in_turns(*steps, rounds=2)
-    stock, ours = in_turns(*steps, options.rounds)
-    median = statistics.median(ours)
+    times = in_turns(*steps, options.rounds)
+    median, (stock_operations, our_operations) = statistics.median(times[1]), operations
     peak = options.peak_tflops * 1e12 if options.peak_tflops else best_rate(dtype)
     notes = (
         f"{stock_operations / our_operations:.2f}x less arithmetic, "
-        f"at {our_operations / median / peak:.0%} of peak; {pairs / median:.1f} pairs/s"
+        f"at {PASSES * our_operations / median / peak:.0%} of peak; {pairs / median:.1f} pairs/s"
     )
     if DEVICE.type == "cuda":
         stock_peak, our_peak = map(_peak_gigabytes, steps)
         notes += f"; {our_peak:.1f} GB beside the weights, and stock {stock_peak:.1f}"
-    return Row(work, stock, ours, target, notes=notes)
+    return times, notes
 
 
 def _peak_gigabytes(step):

@@ -96,13 +96,12 @@ def captioning_loss(captioner, batch):
     return {"lm": captioner(pixels, ids, mask, labels=labels).loss}
 
 
-def both_with_the_same_negatives(ours, stock, batch, seed=0):
-    """Our losses and the baseline's, which gets the random numbers that our step used."""
+def with_the_same_negatives(batch, seed=0):
+    """A `place` for our model, and a `draw` that gives the baseline the random numbers of that step."""
     generator = torch.Generator().manual_seed(stable_key(seed, "negatives"))
-    mine = ours(**batch, place=Step([batch], seed).places[0]).losses
 
     def draw(weights):
         shares = 1 - torch.rand(len(weights), 1, generator=generator)
         return (weights.cumsum(1) < shares.to(weights)).sum(1)
 
-    return mine, stock(batch, draw)
+    return Step([batch], seed).places[0], draw

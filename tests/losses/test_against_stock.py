@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_multiloss import ImageTextCollator
-from tests.benchmarks.stock import StockBaseline, both_with_the_same_negatives
+from tests.benchmarks.stock import StockBaseline, with_the_same_negatives
 from tests.tiny import records, three_losses, tiny
 
 
@@ -18,7 +18,8 @@ def test_losses_and_every_gradient_equal_the_stock_baseline(seed):
     stock = StockBaseline(model)
     batch = ImageTextCollator(processor)(records(3 + 2 * seed, seed))
 
-    mine, theirs = both_with_the_same_negatives(model, stock, batch, seed)
+    place, draw = with_the_same_negatives(batch, seed)
+    mine, theirs = model(**batch, place=place).losses, stock(batch, draw)
 
     torch.testing.assert_close(mine, theirs, rtol=1e-4, atol=0)
     sum(mine.values()).backward()
