@@ -121,7 +121,7 @@ def test_the_prompt_and_the_best_answer_count_towards_the_limit(make, flags):
 
 def test_images_that_the_run_leaves_out_are_not_decoded(make, flags, monkeypatch):
     opened = []
-    monkeypatch.setattr("hf_multiloss.data.checking.open_image", lambda image, draft: opened.append(image))
+    monkeypatch.setattr("hf_multiloss.data.checking.open_image", lambda image, **_: opened.append(image))
     root = make({**IMAGES, "m.csv": SOUND + "3.png,a,test"}, "")
     data = load_splits(*parse_flags({}, flags(root, "--max_train_samples=1")))
     assert sorted(opened) == [data["train"][0]["image"], str(root / "2.png")]
