@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import NamedTuple
 
-from hf_multiloss.reporting.diagnosis import DOMINANT_RATIO, named, ratio
+from hf_multiloss.reporting.diagnosis import DOMINANT_RATIO, fair_ratio, named, norms_in_full, ratio
 from hf_multiloss.reporting.runs import Run
 
 LAST_MEASUREMENTS = 3  # one step's gradient is noisy
@@ -15,11 +15,12 @@ class Pull(NamedTuple):
     norm: float
     share: float  # of the sum of the norms
     ratio: float  # to the mean of the others
+    dominates: bool
     is_warming_up: bool
 
     @property
-    def dominates(self) -> bool:
-        return self.ratio > DOMINANT_RATIO
+    def only_seems_to_dominate(self) -> bool:
+        return self.ratio > DOMINANT_RATIO and not self.dominates
 
 
 class Balance(NamedTuple):
@@ -40,11 +41,24 @@ def final_balance(run: Run) -> Balance | None:
     measured = [entry for entry in run.logs if any(named("grad_norm_", entry).values())][-LAST_MEASUREMENTS:]
     if not measured:
         return None
-    found, last = [named("grad_norm_", entry) for entry in measured], measured[-1]
-    norms = {name: fmean(one[name] for one in found if name in one) for name in found[-1]}
-    total, weights, held_back = sum(norms.values()), named("weight_", last), named("warmup_", measured[0])
+    norms = _means([named("grad_norm_", entry) for entry in measured])
+    in_full = _means([norms_in_full(entry) for entry in measured])
+    weights, warming_up = named("weight_", measured[-1]), named("warmup_", measured[0])
     pulls = [
-        Pull(name, weights.get(name), norm, norm / total, ratio(name, norms), name in held_back)
+        Pull(
+            name,
+            weights.get(name),
+            norm,
+            share=norm / sum(norms.values()),
+            ratio=ratio(name, norms),
+            dominates=fair_ratio(name, norms, in_full) > DOMINANT_RATIO,
+            is_warming_up=name in warming_up,
+        )
         for name, norm in norms.items()
     ]
     return Balance([entry["step"] for entry in measured], pulls)
+
+
+def _means(measurements: list[dict[str, float]]) -> dict[str, float]:
+    """For the losses of the last one."""
+    return {name: fmean(one[name] for one in measurements if name in one) for name in measurements[-1]}

@@ -57,6 +57,11 @@ def ratio(name: str, norms: Mapping[str, float]) -> float:
     return norms.get(name, 0) / fmean(others) if any(others) else 0.0
 
 
+def fair_ratio(name: str, norms: Mapping[str, float], in_full: Mapping[str, float]) -> float:
+    """What decides whether a loss dominates, since warm-ups and schedules hold others back on purpose."""
+    return min(ratio(name, norms), ratio(name, in_full))
+
+
 def damping(norms: Mapping[str, float]) -> dict[str, float]:
     """A factor for the largest norm, if it is over `BALANCED_RATIO` times the mean of the others.
 
@@ -76,10 +81,7 @@ def _dominance(measured: Sequence[Entry]) -> Iterator[Finding]:
             earlier, latest = (entry.get(f"weight_{name}", 1) for entry in (window[0], last))
             if latest < 0.9 * earlier:  # it is being turned down already
                 continue
-            # Both now and in full, since warm-ups and schedules hold some losses back on purpose.
-            now = [
-                min(ratio(name, named("grad_norm_", one)), ratio(name, norms_in_full(one))) for one in window
-            ]
+            now = [fair_ratio(name, named("grad_norm_", one), norms_in_full(one)) for one in window]
             if min(now) > DOMINANT_RATIO:
                 blamed.add(name)
                 factors = damping(norms_in_full(last))

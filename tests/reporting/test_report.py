@@ -31,6 +31,24 @@ def test_a_dominant_loss_is_named_with_its_share_and_warning(tmp_path):
         assert f"{title} by step" in text
 
 
+@pytest.mark.parametrize(
+    ("others", "times"),
+    [
+        ({"grad_norm_itm": 0.2, "warmup_itm": 0.1}, "10.0"),
+        ({"grad_norm_itm": 0.2, "scheduled_itm": 0.1}, "10.0"),
+        ({"grad_norm_itm": 1.0, "grad_norm_itc": 0.0, "scheduled_itc": 0.0}, "4.0"),
+    ],
+    ids=["warming up", "fading", "ended"],
+)
+def test_a_loss_that_is_held_back_makes_no_other_dominate(tmp_path, others, times):
+    logs = [entry(step, grad_norm_lm=2.0, **others) for step in (1, 2, 3)]
+
+    text = words(report(save_run(tmp_path / "run", logs)))
+
+    assert "No warnings." in text
+    assert f"No loss dominates. The strongest, lm, pulls {times} times as hard as the others, but" in text
+
+
 def test_figures_that_are_absent_or_not_finite_still_give_a_report(tmp_path):
     broken = {"loss_lm": math.nan, "grad_norm_lm": math.inf, "cosine_lm_vs_itc": None, "itc_accuracy": "x"}
     logs = [entry(1), entry(2, **broken), {"epoch": 1}]
