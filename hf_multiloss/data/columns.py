@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hf_multiloss.data.cells import answers_in, as_category, as_text, captions_in, objects_in, weights_in
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.options import DataOptions
-from hf_multiloss.data.questions import Question
+from hf_multiloss.data.questions import StatedQuestion
 from hf_multiloss.data.rows import FAULT, NoAnswersError, NoColumnError, Row
 
 # Names without case, spaces or punctuation. A later pattern counts only where no earlier one matches.
@@ -63,12 +63,12 @@ class Columns(NamedTuple):
             {name: _extra_value(cells.get(name)) for name in self.extras} if self.extras else None,
         )
 
-    def _questions(self, cells: Mapping[str, Any], others: Mapping[str, Any]) -> list[Question]:
+    def _questions(self, cells: Mapping[str, Any], others: Mapping[str, Any]) -> list[StatedQuestion]:
         if not self.answers:
             return list(map(_whole_question, objects_in(others["question"])))
         answers = [answer for cell in _filled(cells, self.answers) for answer in answers_in(cell)]
         weights = weights_in(others.get("weights"))
-        return [Question(others["question"], answers, weights, others.get("answer_type"))]
+        return [StatedQuestion(others["question"], answers, weights, others.get("answer_type"))]
 
 
 def find_columns(
@@ -188,11 +188,13 @@ def _concepts_in(cell: object) -> list[str]:
     return [name for name in map(as_category, names) if name]
 
 
-def _whole_question(entry: object) -> Question:
+def _whole_question(entry: object) -> StatedQuestion:
     """From the form that a record holds it in."""
     cells = entry if isinstance(entry, dict) else {"question": entry}
     answers, weights = answers_in(cells.get("answers", cells.get("answer"))), weights_in(cells.get("weights"))
-    return Question(cells.get("question"), answers, weights, cells.get("answer_type"), cells.get("votes"))
+    return StatedQuestion(
+        cells.get("question"), answers, weights, cells.get("answer_type"), cells.get("votes")
+    )
 
 
 def _are_numbered(names: Sequence[str]) -> bool:

@@ -19,6 +19,11 @@ def files_under(top: Path, suffixes: tuple[str, ...]) -> list[Path]:
     )
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
+
+
 def _is_visible(name: str) -> bool:
     # Excel keeps "~$name.xlsx" beside a workbook that is open.
     return not name.startswith((".", "~$")) and name != "__MACOSX"

@@ -13,6 +13,7 @@ from datasets import Dataset
 from hf_multiloss.data.cells import as_category, as_text
 from hf_multiloss.data.columns import NAMES, columns_like, only_column
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.data.folders import user_path
 from hf_multiloss.data.locating import portable_names
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.rows import FAULT, Row, refuse
@@ -32,7 +33,7 @@ def add_labels(data: Mapping[str, Dataset], file: str | os.PathLike[str]) -> dic
     A name may have fewer folders in front than the `image_id`, or more. Rows for other images are ignored.
     Images without a label or with several, and names that fit several images, raise one `InputError`.
     """
-    path = Path(os.path.expanduser(file))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
+    path = user_path(file)
     images_of = {split: _images(records) for split, records in data.items()}
     images = list(dict.fromkeys(image for images in images_of.values() for image in images))
     rows_of, problems = _match(list(_read_labels(path)), images, path.parent.resolve())

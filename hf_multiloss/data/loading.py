@@ -13,10 +13,11 @@ from hf_multiloss.data.containers import open_hub, open_parquet, open_saved
 from hf_multiloss.data.discovery import Annotations, NothingFoundError, dataset_root, read_annotations
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.folder_layouts import read_plain_folder
+from hf_multiloss.data.folders import user_path
 from hf_multiloss.data.layouts import READERS
 from hf_multiloss.data.locating import read_files
 from hf_multiloss.data.options import DataOptions
-from hf_multiloss.data.rows import FIX_OR_SKIP, Records, counted, describe, refuse
+from hf_multiloss.data.rows import FIX_OR_SKIP, RowMerger, counted, describe, refuse
 from hf_multiloss.data.shards import SUFFIXES, open_shards
 from hf_multiloss.data.storage import without_places
 from hf_multiloss.data.stored import columns_of, holds_images, read_stored, rows_of, split_of_part
@@ -47,14 +48,15 @@ def load_image_text(
 ) -> DatasetDict | IterableDatasetDict:
     """Returns one record per image under `train`, `validation` and `test`.
 
-    A record has `image` and `image_id`, and `captions`, `questions` and `label` as the source has them.
-    `source` is an annotation file, its folder, or the `owner/name` of a Hub dataset. Only the splits that
-    it has are returned; if it names none, all is `train`. No image is decoded. Missing images and empty
+    A record has `image` and `image_id`, and any `captions`, `questions`, `label` and `concepts` of the
+    source. `source` is an annotation file, its folder, or the `owner/name` of a Hub dataset. Only the splits
+    that it has are returned; if it names none, all is `train`. No image is decoded. Missing images and empty
     texts raise one `InputError` that lists them, or with `skip_bad_records` are left out with a warning.
 
     With `streaming`, a Hub dataset, WebDataset shards and Parquet files of images are read as they are
     used, and each of their rows is a record. The `options` are `image_column`, `caption_column`,
-    `question_column`, `answer_column`, `label_column`, `image_folder` and `dataset_config_name`.
+    `question_column`, `answer_column`, `label_column`, `extra_columns`, `image_folder` and
+    `dataset_config_name`.
     """
     found = read_source(source, DataOptions(**options), streaming)
     if not isinstance(found, Reading):
@@ -73,7 +75,7 @@ def read_source(
     source: Source, options: DataOptions, streaming: bool = False
 ) -> Reading | IterableDatasetDict:
     """Gives streams if `streaming` and the source can be streamed."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
+    path = user_path(source)
     if os.fspath(source) and path.exists():
         # A linked file's images lie beside the link, as in the Hub cache.
         return _read_disk(
@@ -99,10 +101,10 @@ def read_source(
 
 def read_parts(source: Any, parts: Mapping[str, Dataset], options: DataOptions) -> Reading:
     """Reads `datasets` tables, by the name of their split, that hold images or name image files."""
-    records = Records()
+    merger = RowMerger()
     columns = {name: columns_of(source, part.features, options) for name, part in parts.items()}
     if all(holds_images(part.features[columns[name].image]) for name, part in parts.items()):
-        data = read_stored(source, parts, options, records)
+        data = read_stored(source, parts, columns, merger)
     else:
         home = source if isinstance(source, Path) else Path(options.image_folder or "").absolute()
         rows = {name: rows_of(f"{source}, {name}", part, columns[name]) for name, part in parts.items()}
@@ -110,8 +112,8 @@ def read_parts(source: Any, parts: Mapping[str, Dataset], options: DataOptions) 
             Annotations(source, home, split_of_part(name, parts), [row for row, _ in rows[name]])
             for name in parts
         ]
-        data = read_files(source, found, home, options.image_folder, records)
-    return Reading(source, data, records.problems, records.bad_rows)
+        data = read_files(source, found, home, options.image_folder, merger)
+    return Reading(source, data, merger.problems, merger.bad_rows)
 
 
 def _is_hub_name(source: str) -> bool:
@@ -134,9 +136,9 @@ def _read_disk(source: Path, options: DataOptions, streaming: bool) -> Reading |
         # A table whose columns need naming must not give way to the names of folders.
         if not (found := read_plain_folder(source, classes=not error.has_tables)):
             raise
-    records = Records()
-    data = read_files(source, found, dataset_root(source), options.image_folder, records)
-    return Reading(source, data, records.problems, records.bad_rows)
+    merger = RowMerger()
+    data = read_files(source, found, dataset_root(source), options.image_folder, merger)
+    return Reading(source, data, merger.problems, merger.bad_rows)
 
 
 def _read_opened(

@@ -10,8 +10,8 @@ from datasets import Dataset
 
 from hf_multiloss.data.discovery import Annotations, is_annotation_folder
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.folders import walk
-from hf_multiloss.data.rows import Records, listing
+from hf_multiloss.data.folders import user_path, walk
+from hf_multiloss.data.rows import RowMerger, listing
 from hf_multiloss.data.splits import SPLITS, split_called, split_mentioned
 from hf_multiloss.data.storage import to_dataset
 
@@ -19,20 +19,20 @@ NAMES_TRIED = 50
 
 
 def read_files(
-    source: object, found: list[Annotations], root: Path, image_folder: str | None, records: Records
+    source: object, found: list[Annotations], root: Path, image_folder: str | None, merger: RowMerger
 ) -> dict[str, Dataset]:
     """The records of each split. An `image_id` is the path from `root`."""
-    given = None if image_folder is None else Path(os.path.expanduser(image_folder)).resolve()  # noqa: PTH111
+    given = None if image_folder is None else user_path(image_folder).resolve()
     if given and not given.is_dir():
         raise InputError(f'--image_folder: no such folder "{image_folder}". Check the path.')
     image_ids = {}
     for annotations in found:
         folder, paths = _locate_images(annotations, given)
-        _add_rows(records, annotations, folder, paths)
+        _add_rows(merger, annotations, folder, paths)
         start = given if given and not given.is_relative_to(root) else root
         image_ids.update({path: _image_id(name, path, start) for name, path in paths.items()})
         annotations.rows.clear()  # They take as much memory as the records.
-    by_split = records.texts_by_split(source)
+    by_split = merger.texts_by_split(source)
     return {
         split: to_dataset(
             [{"image": path, **texts, "image_id": image_ids[path]} for path, texts in by_split[split].items()]
@@ -42,19 +42,19 @@ def read_files(
     }
 
 
-def _add_rows(records: Records, annotations: Annotations, folder: Path, paths: dict[str, str]) -> None:
+def _add_rows(merger: RowMerger, annotations: Annotations, folder: Path, paths: dict[str, str]) -> None:
     inside = f"{folder}{os.sep}"
     # Where no image at all is found, the rows are rarely at fault.
     hint = "" if paths else " (--image_folder names another folder)"
     splits = {path: annotations.split or _split_of_image(path, inside) for path in paths.values()}
     for row in annotations.rows:
         if path := paths.get(row.image):
-            records.add(row, path, splits[path])
+            merger.add(row, path, splits[path])
         else:
             fault = (
                 f'no file "{row.image:.300}" under {inside}{hint}' if row.image else "no image file is named"
             )
-            records.add(row, "", "", fault)
+            merger.add(row, "", "", fault)
 
 
 def _split_of_image(path: str, inside: str) -> str:

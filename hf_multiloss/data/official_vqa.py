@@ -8,7 +8,7 @@ from typing import Any
 from hf_multiloss.data.cells import answers_in, as_text
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.parsing import json_entries, read_json
-from hf_multiloss.data.questions import Question
+from hf_multiloss.data.questions import StatedQuestion
 from hf_multiloss.data.rows import NoAnswersError, Row
 
 _HALF = re.compile("questions|annotations", re.IGNORECASE)
@@ -27,7 +27,9 @@ def vqa_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
         yield Row(
             " and ".join(filter(None, (asked_at, answered_at))),
             number and f"COCO_{subtype}_{number:0>12}.jpg",
-            questions=[Question(asked.get("question"), answers, answer_type=answered.get("answer_type"))],
+            questions=[
+                StatedQuestion(asked.get("question"), answers, answer_type=answered.get("answer_type"))
+            ],
         )
 
 

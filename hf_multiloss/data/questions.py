@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hf_multiloss.data.cells import as_category, as_text, fault_of
+from hf_multiloss.data.records import tally
 
 
-class Question(NamedTuple):
+class StatedQuestion(NamedTuple):
     text: object
     answers: Sequence[object]  # With repeats.
     weights: Sequence[object] = ()
@@ -23,13 +24,10 @@ class Question(NamedTuple):
             faults.append(f"weights that are not all positive numbers ({as_text(self.weights):.60})")
         return list(dict.fromkeys(filter(None, faults)))
 
-    def tally(self) -> dict[str, Any]:
+    def for_record(self) -> dict[str, Any]:
         """The record's form of a question without faults: distinct answers, by falling share."""
         weights = [float(as_text(weight)) for weight in self.weights] or [1.0] * len(self.answers)
-        totals: dict[str, float] = {}
-        for answer, weight in zip(map(as_text, self.answers), weights, strict=True):
-            totals[answer] = totals.get(answer, 0) + weight
-        answers, total = sorted(totals, key=lambda answer: -totals[answer]), sum(weights)
+        totals, total = tally(map(as_text, self.answers), weights), sum(weights)
         are_counts = all(weight.is_integer() for weight in weights) and total < 2**63
         votes = int(total) if are_counts else len(weights)
         if (stated := as_text(self.votes)).isdecimal() and len(stated) < 19:
@@ -38,8 +36,8 @@ class Question(NamedTuple):
             total = 1  # Shares stay as they were saved, to the last digit.
         return {
             "question": as_text(self.text),
-            "answers": answers,
-            "weights": [totals[answer] / total for answer in answers],
+            "answers": list(totals),
+            "weights": [weight / total for weight in totals.values()],
             "votes": votes,
             "answer_type": as_category(self.answer_type).lower(),
         }

@@ -1,8 +1,7 @@
 """The texts and the label of a record, checked."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
@@ -43,6 +42,14 @@ def questions_of(record: Record) -> list[Question]:
     return [_question(record, entry) for entry in record["questions"]]
 
 
+def tally(answers: Iterable[str], weights: Iterable[float]) -> dict[str, float]:
+    """Each distinct answer with the sum of its weights, the best first. Equals keep their order."""
+    totals: dict[str, float] = {}
+    for answer, weight in zip(answers, weights, strict=True):
+        totals[answer] = totals.get(answer, 0) + weight
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+
 def label_of(record: Record) -> str | int | None:
     """A class's name, or its number."""
     label = record.get("label")
@@ -72,10 +79,7 @@ def _question(record: Record, entry: Mapping[str, Any]) -> Question:
             f'The question "{text}" of {name_of(record)} has the weights {weights} for {len(answers)} '
             "answers. Give each answer a weight of 0 or more, not all 0, or leave the weights out."
         )
-    merged: Any = Counter()
-    for answer, weight in zip(answers, weights, strict=True):
-        merged[answer] += float(weight) / max(1, sum(weights))
-    return Question(text, dict(merged.most_common()))
+    return Question(text, tally(answers, (float(weight) / max(1, sum(weights)) for weight in weights)))
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

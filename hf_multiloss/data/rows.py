@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from hf_multiloss.data.cells import as_text, fault_of
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.questions import Question
+from hf_multiloss.data.questions import StatedQuestion
 from hf_multiloss.data.splits import split_called
 
 MAX_LISTED = 10
@@ -35,7 +35,7 @@ class Row(NamedTuple):
     image: str
     captions: Sequence[object] | None = None
     split: str | None = None
-    questions: Sequence[Question] | None = None
+    questions: Sequence[StatedQuestion] | None = None
     label: str | None = None
     fault: str | None = None  # Why the row could not be taken apart.
     concepts: Sequence[str] | None = None
@@ -61,11 +61,11 @@ class Row(NamedTuple):
         if self.captions is not None:
             texts["captions"] = list(map(as_text, self.captions))
         if self.questions is not None:
-            texts["questions"] = [question.tally() for question in self.questions]
+            texts["questions"] = [question.for_record() for question in self.questions]
         return texts
 
 
-class Records:
+class RowMerger:
     """Merges sound rows by split and image, and keeps every problem of the others."""
 
     def __init__(self) -> None:
@@ -120,8 +120,8 @@ def refuse(source: object, problems: Sequence[str], advice: str) -> None:
         raise InputError(f"{describe(source, problems)}\n{advice}")
 
 
-def describe(source: object, problems: Sequence[str], most: int | None = MAX_LISTED) -> str:
-    return f"{source} has {counted(len(problems), 'problem')}:\n{listing(problems, most)}"
+def describe(source: object, problems: Sequence[str]) -> str:
+    return f"{source} has {counted(len(problems), 'problem')}:\n{listing(problems)}"
 
 
 def counted(count: int, thing: str) -> str:

@@ -8,7 +8,7 @@ from datasets import ClassLabel, Dataset, Image, concatenate_datasets
 from hf_multiloss.data.columns import Columns, find_columns
 from hf_multiloss.data.images import content_id
 from hf_multiloss.data.options import DataOptions
-from hf_multiloss.data.rows import FAULT, Records, Row
+from hf_multiloss.data.rows import FAULT, Row, RowMerger
 from hf_multiloss.data.splits import split_mentioned
 from hf_multiloss.data.storage import each_row, with_columns
 
@@ -46,16 +46,16 @@ def rows_of(place: str, part: Dataset, columns: Columns) -> Iterator[tuple[Row, 
 
 
 def read_stored(
-    source: object, parts: Mapping[str, Dataset], options: DataOptions, records: Records
+    source: object, parts: Mapping[str, Dataset], columns_of_part: Mapping[str, Columns], merger: RowMerger
 ) -> dict[str, Dataset]:
     tables, row_of, start = [], {}, 0
     for name, part in parts.items():
-        columns = columns_of(source, part.features, options)
+        columns = columns_of_part[name]
         part = part.cast_column(columns.image, Image(decode=False))
         for index, (row, image) in enumerate(rows_of(f"{source}, {name}", part, columns), start):
             image_id = content_id(image)
             row_of[image_id] = index
-            records.add(row, image_id, split_of_part(name, parts), None if image_id else NO_IMAGE)
+            merger.add(row, image_id, split_of_part(name, parts), None if image_id else NO_IMAGE)
         table = part.select_columns(columns.image).with_format(None)
         tables.append(table if columns.image == "image" else table.rename_column(columns.image, "image"))
         start += len(part)
@@ -65,7 +65,7 @@ def read_stored(
             images.select([row_of[image_id] for image_id in texts], keep_in_memory=True),
             [{**record, "image_id": image_id} for image_id, record in texts.items()],
         )
-        for split, texts in records.texts_by_split(source).items()
+        for split, texts in merger.texts_by_split(source).items()
     }
 
 
