@@ -102,13 +102,12 @@ def check(
 
 @contextmanager
 def collecting_notices() -> Iterator[list[str]]:
-    """Fills the list with the warnings given inside, to be shown with the findings."""
+    """Fills the list, on leaving, with the warnings given inside, to be shown with the findings."""
     notices: list[str] = []
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: notices.append(str(message))
         yield notices
-    notices[:] = dict.fromkeys(notices)
+    notices += dict.fromkeys(str(warning.message) for warning in caught)
 
 
 def _probe(image: Any) -> Probe:

@@ -9,6 +9,7 @@ from tokenizers.models import WordPiece
 from tokenizers.processors import BertProcessing
 from torch import nn
 
+from hf_multiloss.data.chunks import batches_of
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.tokens import ANSWER_START, QUESTION_START, TEXT_START
 from hf_multiloss.models.blip import MultiLossBlip
@@ -46,9 +47,8 @@ def extend_vocabulary(model: Any, tokenizer: Any, texts: Collection[str], seed: 
     if not can_be_extended(tokenizer):
         return []
     backend = tokenizer.backend_tokenizer
-    if _strips_marks(backend.normalizer) and sum(map(_has_marks, texts)) > SHARE_OF_TEXTS_WITH_MARKS * len(
-        texts
-    ):
+    most_with_marks = SHARE_OF_TEXTS_WITH_MARKS * len(texts)
+    if _strips_marks(backend.normalizer) and sum(map(_has_marks, texts)) > most_with_marks:
         backend.normalizer.strip_accents = tokenizer.strip_accents = False
         tokenizer.init_kwargs["strip_accents"] = False
     words = _words_of(backend, texts)
@@ -103,9 +103,9 @@ def _has_marks(text: str) -> bool:
 
 
 def _words_of(backend: Any, texts: Iterable[str]) -> set[str]:
-    chunks, words = list({chunk for text in texts for chunk in text.split()}), set()
-    for start in range(0, len(chunks), WORDS_AT_ONCE):
-        plain = backend.normalizer.normalize_str(" ".join(chunks[start : start + WORDS_AT_ONCE]))
+    words: set[str] = set()
+    for chunks in batches_of({chunk for text in texts for chunk in text.split()}, WORDS_AT_ONCE):
+        plain = backend.normalizer.normalize_str(" ".join(chunks))
         words |= {word for word, _ in backend.pre_tokenizer.pre_tokenize_str(plain)}
     return words
 

@@ -55,7 +55,7 @@ class Repository:
 
     def describe(self) -> str:
         """Where a push goes, who can see it, and what it replaces."""
-        api, seen = HfApi(token=self.token), ""
+        api, seen = self._api, ""
         with suppress(Exception):
             seen = {True: ", which is private", False: ", which is PUBLIC"}[api.model_info(self.name).private]  # type: ignore[index]
         replaces = " The model that it holds will be replaced." * ("config.json" in self._files())
@@ -73,25 +73,33 @@ class Repository:
         command = shlex.join(["hf", "upload", self.name, str(folder), ".", *options])
         advice = (
             f'The model is whole in "{folder}". Finish the upload, after `hf auth login` if need be, with:'
+            f"\n  {command}"
         )
-        with _explained(
-            UploadFailed, f'The upload to "{self.name}" failed', f"{advice}\n  {command}", self.token
-        ):
-            return self._upload(folder, message, allow_patterns=list(files), delete_patterns=stale or None)
+        return self._upload(
+            folder, message, advice, allow_patterns=list(files), delete_patterns=stale or None
+        )
 
     def upload_checkpoint(self, folder: Path, place: str, message: str) -> None:
         earlier = any(name.startswith(f"{place}/") for name in self._files())
-        with _explained(UploadFailed, f'The upload to "{self.name}" failed', "", self.token):
-            self._upload(folder, message, path_in_repo=place, delete_patterns="*" if earlier else None)
+        self._upload(folder, message, path_in_repo=place, delete_patterns="*" if earlier else None)
 
-    def _upload(self, folder: Path, message: str | None, **options: Any) -> Any:
-        return HfApi(token=self.token).upload_folder(
-            repo_id=self.name, folder_path=folder, commit_message=message, revision=self.revision, **options
-        )
+    @property
+    def _api(self) -> HfApi:
+        return HfApi(token=self.token)
+
+    def _upload(self, folder: Path, message: str | None, advice: str = "", **options: Any) -> Any:
+        with _explained(UploadFailed, f'The upload to "{self.name}" failed', advice, self.token):
+            return self._api.upload_folder(
+                repo_id=self.name,
+                folder_path=folder,
+                commit_message=message,
+                revision=self.revision,
+                **options,
+            )
 
     def _files(self) -> list[str]:
         with suppress(Exception):  # if the Hub is down, the upload itself says so
-            return HfApi(token=self.token).list_repo_files(self.name, revision=self.revision)
+            return self._api.list_repo_files(self.name, revision=self.revision)
         return []
 
 

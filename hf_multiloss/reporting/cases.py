@@ -65,9 +65,8 @@ class Cases(NamedTuple):
         cases, places = self.scored, range(len(self.scored))
         change = [case.after.score - case.before.score if case.before else 0 for case in cases]
         missed = [place for place in places if cases[place].after.score < 1]
-        random.Random(0).shuffle(
-            missed
-        )  # or of many equally wrong ones, the first image's would fill the group
+        # Or, of many equally wrong ones, the first image's would fill the group.
+        random.Random(0).shuffle(missed)
         worst = sorted(missed, key=lambda place: cases[place].after.score)[:WORST]
         fallen = [place for place in missed if change[place] < 0 and place not in worst]
         setbacks = sorted(fallen, key=change.__getitem__)[:SETBACKS]
