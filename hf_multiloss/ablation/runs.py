@@ -3,6 +3,7 @@
 import gc
 import json
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from hf_multiloss.reporting import files
 from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training import run_folder, staging
 from hf_multiloss.training.command_line import given_flags, parse_flags
+from hf_multiloss.training.frozen_vision import forget_features
 from hf_multiloss.training.presets import choose_losses
+from hf_multiloss.training.weight_schedule import check_scheduled
 
 TABLE, COMPARISON, RECORD = "table.md", "comparison.html", "ablation_run.json"
 REFUSED = {
@@ -40,21 +43,21 @@ class Ablation:
         _, self._args = parse_flags({}, flags)
         self._task, self._flags, self._seeds = task, list(flags), list(dict.fromkeys(seeds))
         self._folder = Path(self._args.output_dir)
-        full = {name: loss.weight for name, loss in choose_losses(task, self._args).items() if loss.weight}
-        self._settings = choose_settings(full, settings, subsets)
+        self._settings = choose_settings(_weights(task, self._args), settings, subsets)
         # Now, and not after hours of other runs.
         run_folder.claim(self._folder, resume=None, overwrite=False)
-        for setting in self._settings:
-            own = [*flags, *setting.flags]
-            if refused := [name for name in REFUSED if name in given_flags(own)]:
-                raise InputError(f"--{refused[0]} does not apply to an ablation: {REFUSED[refused[0]]}.")
-            choose_losses(task, parse_flags({}, own)[1])
-            for seed in self._seeds:
-                self._check_flags_are_the_same(setting, seed)
+        self._identities = {setting: self._identify(setting) for setting in self._settings}
+        for setting, seed in product(self._settings, self._seeds):
+            self._check_nothing_has_changed(setting, seed)
 
     def train(self, recipe: Callable[[list[str]], Any]) -> None:
         """Each seed starts with another setting, since its first run also pays for what later ones reuse."""
+        if self._args.overwrite_output_dir and self._args.process_index == 0:
+            # All at once, or after an interruption the rest of the old runs would count as finished.
+            for setting, seed in product(self._settings, self._seeds):
+                run_folder.clear(self._folder_of(setting, seed))
         for turn, seed in enumerate(self._seeds):
+            forget_features()  # another seed may draw other images
             start = turn % len(self._settings)
             for setting in self._settings[start:] + self._settings[:start]:
                 self._run(recipe, setting, seed)
@@ -72,30 +75,41 @@ class Ablation:
 
     def _run(self, recipe: Callable[[list[str]], Any], setting: Setting, seed: int) -> None:
         args, folder = self._args, self._folder_of(setting, seed)
-        found = (folder / files.METRICS).exists(), bool(files.checkpoints(folder))
-        is_done, resumes = (one and not args.overwrite_output_dir for one in from_all_processes(found)[0])
+        found = (folder / files.METRICS).exists(), run_folder.last_checkpoint(folder) is not None
+        is_done, resumes = from_all_processes(found)[0]
         args.say(f"\n=== {setting.name}, seed {seed}{': finished already' * is_done}")
         if is_done:
             return
         if args.process_index == 0:
             folder.mkdir(parents=True, exist_ok=True)
-            if not resumes:  # first, so that no earlier result can pass for one of these flags
-                run_folder.clear(folder)
-            record = {"format": 1, "flags": self._identity(setting, seed), "resumed": resumes}
+            record = {"format": 1, "trained_with": self._identities[setting], "resumed": resumes}
             files.write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
         start = "--resume_from_checkpoint=true" if resumes else "--overwrite_output_dir"
-        recipe([*self._flags_of(setting, seed), f"--output_dir={folder}", start])
+        recipe([*self._flags, *setting.flags, f"--seed={seed}", f"--output_dir={folder}", start])
         for checkpoint in files.checkpoints(folder) if args.process_index == 0 else ():
             staging.remove(checkpoint)  # with them, a dozen runs of the large model would fill 150 GB
 
-    def _check_flags_are_the_same(self, setting: Setting, seed: int) -> None:
-        folder, now = self._folder_of(setting, seed), self._identity(setting, seed)
+    def _identify(self, setting: Setting) -> dict[str, str]:
+        """Checks the setting, and gives what decides its results."""
+        flags = [*self._flags, *setting.flags]
+        given, (_, args) = given_flags(flags), parse_flags({}, flags)
+        if refused := [name for name in REFUSED if name in given]:
+            raise InputError(f"--{refused[0]} does not apply to an ablation: {REFUSED[refused[0]]}.")
+        if args.deepspeed_plugin:
+            raise InputError("DeepSpeed would hold on to every run's memory. Launch the ablation without it.")
+        check_scheduled(args.weight_points, _weights(self._task, args))
+        named = {f"--{name}": value for name, value in given.items() if name not in INCIDENTAL}
+        facts = {"--task": self._task, "number of processes": args.world_size, "precision": args.precision}
+        return {name: str(value) for name, value in (named | facts).items()}
+
+    def _check_nothing_has_changed(self, setting: Setting, seed: int) -> None:
+        folder, now = self._folder_of(setting, seed), self._identities[setting]
         has_progress = (folder / files.METRICS).exists() or files.checkpoints(folder)
         if has_progress and not self._args.overwrite_output_dir:
-            then = files.read_object(folder / RECORD).get("flags", {})
+            then = files.read_object(folder / RECORD).get("trained_with", {})
             if differing := sorted(name for name in then | now if then.get(name) != now.get(name)):
                 raise InputError(
-                    f'"{folder}" was trained with another --{differing[0]}. Choose another --output_dir, or '
+                    f'"{folder}" was trained with another {differing[0]}. Choose another --output_dir, or '
                     "train all runs again with --overwrite_output_dir."
                 )
 
@@ -109,9 +123,6 @@ class Ablation:
     def _folder_of(self, setting: Setting, seed: int) -> Path:
         return self._folder / setting.folder / f"seed-{seed}"
 
-    def _flags_of(self, setting: Setting, seed: int) -> list[str]:
-        return [*self._flags, *setting.flags, f"--seed={seed}"]
 
-    def _identity(self, setting: Setting, seed: int) -> dict[str, str]:
-        flags = {"task": self._task, **given_flags(self._flags_of(setting, seed))}
-        return {name: str(value) for name, value in flags.items() if name not in INCIDENTAL}
+def _weights(task: str, args: Any) -> dict[str, float]:
+    return {name: loss.weight for name, loss in choose_losses(task, args).items() if loss.weight}

@@ -18,6 +18,15 @@ METRICS = {
 # The 97.5th percentile of Student's t, for 2, 3, ... seeds. The last one serves for any more.
 STUDENT_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 NO_VALUE = "n/a"
+SEVERAL_SEEDS = (
+    "Mean ± standard deviation over seeds {seeds}. A difference is from {reference} on the {split} split, "
+    "seed by seed, with its 95% interval over seeds. It is bold if that excludes 0, and otherwise within the "
+    "noise. The time is that of the fastest seed."
+)
+ONE_SEED = (
+    "Seed {seeds} alone, so the noise is unknown. A difference is from {reference} on the {split} split. "
+    "With --freeze_vision, the first run's time includes work that the others reuse."
+)
 
 
 def table(results: Mapping[str, Results], metrics: Sequence[str], seeds: Sequence[int]) -> str:
@@ -44,11 +53,10 @@ def table(results: Mapping[str, Results], metrics: Sequence[str], seeds: Sequenc
         seconds = [run["train_runtime"] for run in runs if "train_runtime" in run]
         scores = [cell for metric in shown for cell in cells(runs, metric)]
         rows.append([_as_code(name), *scores, f"{min(seconds):.0f} s" if seconds else NO_VALUE])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + (
-        f"\nMean ± standard deviation over seeds {', '.join(map(str, seeds))}. A difference is from "
-        f"{_as_code(reference_name)} on the {title} split, seed by seed, with its 95% interval. It is bold "
-        "if that excludes 0, and otherwise within the noise. The time is that of the fastest seed.\n"
+    note = (SEVERAL_SEEDS if len(seeds) > 1 else ONE_SEED).format(
+        seeds=", ".join(map(str, seeds)), reference=_as_code(reference_name), split=title
     )
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{note}\n"
 
 
 def _values(runs: Results, name: str) -> list[float]:
@@ -75,7 +83,8 @@ def _difference(values: Sequence[float], reference: Sequence[float]) -> str:
         return f"{gaps[0]:+.3f}"
     margin = STUDENT_T[: len(gaps) - 1][-1] * _deviation(gaps) / math.sqrt(len(gaps))
     text = f"{fmean(gaps):+.3f} ± {margin:.3f}"
-    return f"**{text}**" if abs(fmean(gaps)) > margin else text
+    # Equal gaps come from a coarse metric, and say nothing of the noise.
+    return f"**{text}**" if abs(fmean(gaps)) > margin > 1e-9 else text
 
 
 def _as_code(text: str) -> str:

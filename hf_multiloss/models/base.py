@@ -163,6 +163,7 @@ class MultiLossModel(PreTrainedModel):
     def compile_layers(self, **options: Any) -> None:
         """`torch.compile` for each transformer layer. One graph serves equal layers and any length."""
         torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, MOST_GRAPHS)
+        torch._dynamo.config.optimize_ddp = False  # it cuts a graph at DDP's buckets, and ours are one layer
         for module in self.modules():
             if isinstance(module, GradientCheckpointingLayer):
                 module.compile(dynamic=True, **options)

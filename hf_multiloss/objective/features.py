@@ -119,6 +119,7 @@ class Features:
         """Both embeddings with one row per pair: what a micro-batch gives to the step."""
         return {"images": self.image_embeds[self.image_of_text], "texts": self.text_embeds}
 
+    @torch.compiler.disable  # stand-ins cannot be put in from a compiled region
     @torch.no_grad()
     def pair_embeds_with(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`pair_embeds` with stand-ins for some of the model's weights, and without gradient."""

@@ -1,7 +1,8 @@
 """A recipe's flags, from the command line and a YAML file."""
 
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -75,9 +76,11 @@ def parse_flags(
 
 
 def given_flags(arguments: Sequence[str]) -> dict[str, Any]:
-    """Those that the command line or its YAML file sets to other than their default."""
-    defaults, named = (vars(_parser_with_config(one)[0].parse_args(one)) for one in ([], arguments))
-    return {name: value for name, value in named.items() if value != defaults[name]}
+    """Those that the command line or its YAML file names, even with their usual value."""
+    parser, from_file = _parser_with_config(arguments)
+    unset = Namespace(**dict.fromkeys(vars(parser.parse_args([])), MISSING))
+    named = vars(parser.parse_args(arguments, unset))
+    return from_file | {name: value for name, value in named.items() if value is not MISSING}
 
 
 def _parser_with_config(arguments: Sequence[str] | None) -> tuple[_Parser, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """A frozen vision tower gives an image the same features in every pass, epoch, evaluation and run."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -28,29 +29,36 @@ class FrozenVision:
         self._kept = _features_of(self._identity()) if self._is_usable else {}
         self._suits_training: bool | None = None
 
-    def states(self, pixel_values: Tensor, keep: bool = True) -> Tensor:
+    def states(self, pixel_values: Tensor) -> Tensor:
         """The tower's output on the model's device, computed anew unless it is kept."""
         if not self._is_usable:
             return self._encode(pixel_values)
-        keys = [stable_key(str(one.shape), one.cpu().float().numpy().tobytes()) for one in pixel_values]
+        with ThreadPoolExecutor() as pool:  # in one thread, hashing would take as long as a fast GPU's pass
+            keys = list(pool.map(_key_of, pixel_values))
         missing = {key: row for row, key in enumerate(keys) if key not in self._kept}
         found = {key: self._kept[key] for key in keys if key in self._kept}
         if missing:
             found.update(zip(missing, self._encode(pixel_values[list(missing.values())]), strict=True))
-        for key in missing if keep else ():
+        for key in missing:
             if (len(self._kept) + 1) * found[key].nbytes <= self._args.feature_cache_gb * GIB:
                 self._kept[key] = found[key].to("cpu", copy=True)
         return torch.stack([found[key].to(self._model.device) for key in keys])
 
     def supply(self, batches: Sequence[dict[str, Any]], repeats: bool) -> None:
-        """Gives a training step's micro-batches their `image_states`. `repeats`: their pixels come again."""
+        """Gives a training step's micro-batches their `image_states`, if they will be needed twice.
+
+        That is so with a first pass, or if the pixels come again in the next epoch: `repeats`.
+        """
+        has_first_pass = (
+            len(batches) > 1 and self._args.exact_accumulation and self._model.losses.looks_across_step
+        )
         self._is_usable &= self._is_frozen  # a callback may have thawed it
-        if not self._is_usable or not (repeats or len(batches) > 1):
+        if not self._is_usable or not (repeats or has_first_pass):
             return
         if self._suits_training is None:
             self._suits_training = self._is_same_in_training(batches[0]["pixel_values"][:1])
         for batch in batches if self._suits_training else ():
-            states = self.states(batch["pixel_values"], keep=repeats)
+            states = (self.states if repeats else self._encode)(batch["pixel_values"])
             batch["image_states"] = states if len(batches) == 1 else states.cpu()
 
     @property
@@ -75,6 +83,14 @@ class FrozenVision:
         sums = torch.stack([value.cpu().sum(dtype=torch.float64) for value in values]).tolist()
         pooler = getattr(config, "use_vision_pooler", None)
         return config.vision_config.to_json_string(), pooler, self._args.precision, *sums
+
+
+def forget_features() -> None:
+    _features_of.cache_clear()
+
+
+def _key_of(pixels: Tensor) -> int:
+    return stable_key(str(pixels.shape), pixels.cpu().float().numpy().tobytes())
 
 
 @lru_cache(maxsize=1)

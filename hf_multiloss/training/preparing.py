@@ -29,6 +29,7 @@ from hf_multiloss.training.run_data import RunData
 from hf_multiloss.training.schedule import check_metric, plan_checkpoints
 from hf_multiloss.training.tasks import WRITING, choose_task, refuse_flags_of_other_tasks
 from hf_multiloss.training.texts import fit_generation, fit_vocabulary, longest_target, read_texts
+from hf_multiloss.training.weight_schedule import check_scheduled
 
 
 def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str, Any]) -> None:
@@ -69,10 +70,7 @@ def attach_losses(
     set_seed(args.seed)  # before heads and adapters are made
     model.float()  # AdamW on half-precision weights gives NaN; autocast does the rest
     model.set_losses(chosen, task, data.records or ())
-    if unknown := args.weight_points.keys() - model.losses.active.keys():
-        raise InputError(
-            f'--loss_schedule names "{min(unknown)}", which is not on. Give it a weight in --loss_weights.'
-        )
+    check_scheduled(args.weight_points, model.losses.active)
 
 
 def choose_what_trains(

@@ -23,8 +23,8 @@ def claim(folder: Path, resume: str | bool | None, overwrite: bool) -> Path | No
     if resume:
         source = folder if resume is True else Path(resume)
         # A run that was killed before its first checkpoint starts again.
-        if taken or source.resolve() != folder.resolve():
-            checkpoint = _checkpoint_to_resume(source)
+        if (taken or source.resolve() != folder.resolve()) and not (checkpoint := last_checkpoint(source)):
+            raise InputError(f'--resume_from_checkpoint: "{source}" holds no complete checkpoint.')
     if taken and not overwrite and not belongs_to(checkpoint, folder):
         raise InputError(
             f'"{folder}" already holds a run or a model. Choose another --output_dir, go on with '
@@ -53,12 +53,10 @@ def rotate(folder: Path, limit: int | None, keep: Collection[Path]) -> None:
             staging.remove(checkpoint)
 
 
-def _checkpoint_to_resume(folder: Path) -> Path:
+def last_checkpoint(folder: Path) -> Path | None:
     """The folder itself if it is a checkpoint, else the last complete one in it."""
-    for candidate in [*reversed(checkpoints(folder)), folder]:
-        if all((candidate / name).exists() for name in (FACTS_FILE, LOGS)):
-            return candidate
-    raise InputError(f'--resume_from_checkpoint: "{folder}" holds no complete checkpoint.')
+    candidates = [*reversed(checkpoints(folder)), folder]
+    return next((one for one in candidates if (one / FACTS_FILE).exists() and (one / LOGS).exists()), None)
 
 
 def write_json_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,13 @@ def parse_schedule(text: str | None) -> dict[str, list[Point]]:
             )
         points.setdefault(found[1], []).append(point)
     return points
+
+
+def check_scheduled(scheduled: Iterable[str], active: Iterable[str]) -> None:
+    if unknown := set(scheduled) - set(active):
+        raise InputError(
+            f'--loss_schedule names "{min(unknown)}", which is not on. Give it a weight in --loss_weights.'
+        )
 
 
 def scheduled_weight(points: list[Point], start: float, step: int, total: int) -> float:

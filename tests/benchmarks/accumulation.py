@@ -1,5 +1,6 @@
 """The trainer's steps with exact accumulation, beside those with the inexact form."""
 
+import math
 import tempfile
 
 import pytest
@@ -30,7 +31,11 @@ def rows(options):
         trainer.add_callback(clock)
         trainer.add_callback(TakeTurns)
         trainer.train()
-    first, *later = (entry["loss_lm"] for entry in trainer.state.log_history if "loss_lm" in entry)
+    logs = [entry for entry in trainer.state.log_history if "loss_lm" in entry]
+    first, *later = (entry["loss_lm"] for entry in logs)
+    # An untrained ITC is at the logarithm of the number of pairs that it compares.
+    compared = [images if step % 2 else images * MICRO_BATCHES for step in range(len(logs))]
+    assert [entry["loss_itc"] for entry in logs] == pytest.approx(list(map(math.log, compared)), abs=0.4)
     assert later == pytest.approx([first] * len(later), rel=1e-2)
     times = clock.step_seconds()
     work = f"Exact accumulation against inexact, {layers} layers, {MICRO_BATCHES} x {images} x 1"

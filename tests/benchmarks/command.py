@@ -26,6 +26,7 @@ OURS = "from hf_multiloss.cli import main; main()"
 
 def rows(options):
     files = sorted(Path(options.ucm).rglob("*.jpg"))[options.seed :: 100]
+    _run(STOCK, files=files[:1])  # so that neither side waits for the disk
     for count in (1, 16):
         run = partial(_run, files=files[:count])
         (stock_seconds, stock), (our_seconds, ours) = run(STOCK), run(OURS, "predict", DEFAULT_MODEL)

@@ -3,15 +3,17 @@
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 
 from hf_multiloss import ImageTextCollator
+from hf_multiloss.data import pixels
 from tests.benchmarks.random_data import processor
 from tests.benchmarks.timing import Row, in_turns
 
-TARGETS = {(4032, 3024): 2.0, (1600, 1200): None, (640, 480): None}
+TARGETS = {(4032, 3024): 2.0, (640, 480): None}
 FILES = 8
 MOST_LEVELS_APART = 1.0  # of 255, on average
 
@@ -38,8 +40,10 @@ def rows(options):
             levels = apart * 255 * np.mean(texts.image_processor.image_std)
             assert levels < MOST_LEVELS_APART
             notes = f"{file.stat().st_size / 1e6:.1f} MB each; {levels:.2f} of 255 levels apart"
-            times = in_turns(stock, ours, options.rounds)
-            yield Row(f"{FILES} JPEG files of {size[0]} x {size[1]} to a batch", *times, target, notes=notes)
+            work = f"{FILES} JPEG files of {size[0]} x {size[1]} to a batch"
+            with patch.object(pixels, "MOST_THREADS", 1):
+                yield Row(f"{work}, one thread", *in_turns(stock, ours, options.rounds), target, notes=notes)
+            yield Row("The same, with our threads", *in_turns(stock, ours, options.rounds))
 
 
 def _with_processor(texts, records):

@@ -60,7 +60,7 @@ def rows(options):
     source, seed = str(Path(options.ucm, "dataset.json")), 42 + options.seed
     stock_seconds, stock_start, stock_stop = _timed(partial(_stock, source, seed))
     for name, weights in {"LM alone": "lm=1", "three losses": "lm=1,itc=0.5,itm=0.5"}.items():
-        frozen_vision._features_of.cache_clear()
+        frozen_vision.forget_features()
         seconds, start, stop = _timed(partial(_ours, source, seed, weights))
         assert start == pytest.approx(stock_start, abs=0.1)  # bf16 changes a few captions
         notes = f"one run; stock {stock_stop}; ours {stop}"

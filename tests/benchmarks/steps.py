@@ -12,7 +12,7 @@ from hf_multiloss.models import linear
 from tests.benchmarks.arithmetic import best_rate, with_operations
 from tests.benchmarks.full_size import caption_batch, full_size_blip
 from tests.benchmarks.stock import StockBaseline, as_stock, captioning_loss, with_the_same_negatives
-from tests.benchmarks.timing import DEVICE, Row, in_turns, on_this_device
+from tests.benchmarks.timing import DEVICE, Row, in_turns
 
 MKL = "fp32 on MKL"  # as on a processor that is not AMD's
 TYPES = {"fp32": torch.float32, MKL: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -40,6 +40,7 @@ def rows(options):
         stock_losses = stock.to(DEVICE).train() if losses == THREE else partial(captioning_loss, stock)
         if options.compile:
             ours.compile_layers()
+        checked = set()
         for images, captions, targets in shapes:
             batch = send_to_device(caption_batch(images, captions, options.seed), DEVICE)
             operations = _check_same_losses(ours, stock_losses, batch)
@@ -48,9 +49,15 @@ def rows(options):
             for precision, target in targets.items():
                 if precision == MKL and not linear.USE_ONEDNN:
                     continue
-                dtype, work = TYPES[precision], f"{shape}, {precision}"
+                dtype, work = (
+                    TYPES[precision],
+                    f"{shape}, {precision}{', only ours compiled' * options.compile}",
+                )
                 steps = [partial(_step, *side, dtype) for side in sides]
                 with patch.object(linear, "USE_ONEDNN", linear.USE_ONEDNN and precision != MKL):
+                    if precision not in checked:
+                        _check_same_gradient(ours, stock, stock_losses, dtype)
+                        checked.add(precision)
                     times, notes = _time(steps, operations, images * captions, dtype, options)
                 yield Row(
                     f"{'Three-loss' if losses == THREE else 'LM-only'} step, {work}",
@@ -84,12 +91,27 @@ def _check_same_losses(ours, stock_losses, batch):
     """Gives the operations of each side's forward pass."""
     place, draw = with_the_same_negatives(batch)
     extra = [draw] * isinstance(stock_losses, StockBaseline)
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"), _without_tf32():
         theirs, stock_operations = with_operations(lambda: stock_losses(batch, *extra))
         mine, our_operations = with_operations(lambda: ours(**batch, place=place).losses)
-    # A GPU runs convolutions in TF32.
-    torch.testing.assert_close(mine, theirs, rtol=on_this_device(cpu=1e-4, gpu=5e-3), atol=0)
+    torch.testing.assert_close(mine, theirs, rtol=1e-4, atol=0)
     return stock_operations, our_operations
+
+
+def _check_same_gradient(ours, stock, stock_losses, dtype):
+    """By the kernels that are timed. Of LM alone, since rounding may draw other negatives."""
+    batch, found = send_to_device(caption_batch(2, 1), DEVICE), []
+    for model, losses_of in (stock, stock_losses), (ours, partial(_our_losses, ours)):
+        with _without_tf32():
+            with _autocast(dtype):
+                scaled = 1024 * losses_of(batch)["lm"]  # or fp16 would underflow
+            found += torch.autograd.grad(scaled, model.vision_model.embeddings.patch_embedding.weight)
+    assert torch.dist(*found) < (1e-3 if dtype == torch.float32 else 0.1) * found[0].norm()
+
+
+def _without_tf32():
+    """A GPU uses it for convolutions by default."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def _autocast(dtype):

@@ -40,9 +40,10 @@ def name_of(layout):
 
 
 LAYOUTS = [{name: value for name, value in row.items() if name != "accumulate"} for row in pairwise(FACTORS)]
-# Parts that no loss reaches, a capped draw of texts, and loading in workers.
+# Parts that no loss reaches, a capped draw of texts, reused features, and loading in workers.
 LAYOUTS += [
     {"processes": 2, "zero": 2, "rounds": 1, "loss_weights": "itc=1", "max_texts_per_image": 2},
+    {"processes": 2, "zero": 2, "rounds": 3, "freeze_vision": True, "augment": False},
     {"processes": 2, "zero": 0, "rounds": 3, "loss_weights": "lm=1,itm=1", "dataloader_num_workers": 1},
 ]
 LAYOUTS += [
@@ -118,6 +119,7 @@ def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
             "normalize_loss",
             "loss_weights",
             "max_texts_per_image",
+            "augment",
         )
         if name in layout
     }
