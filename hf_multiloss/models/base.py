@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.sampling import without_images
@@ -23,7 +22,6 @@ from hf_multiloss.objective.step import Place
 
 PROJECTIONS = ("vision_proj", "text_proj")
 HEADS = (*PROJECTIONS, "itm_head", "classifier")
-MOST_GRAPHS = 32  # a step calls layers in six ways, and a first pass in three more
 
 
 class MultiLossModel(PreTrainedModel):
@@ -159,14 +157,6 @@ class MultiLossModel(PreTrainedModel):
     def adaptable_layers(self) -> list[str]:
         """The names of the layers that get a LoRA adapter by default, if their part may have any."""
         return [name for name, module in self.named_modules() if isinstance(module, nn.Linear)]
-
-    def compile_layers(self, **options: Any) -> None:
-        """`torch.compile` for each transformer layer. One graph serves equal layers and any length."""
-        torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, MOST_GRAPHS)
-        torch._dynamo.config.optimize_ddp = False  # it cuts a graph at DDP's buckets, and ours are one layer
-        for module in self.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.compile(dynamic=True, **options)
 
     def forward(
         self,

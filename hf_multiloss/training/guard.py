@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,12 +38,11 @@ def shield_worker(_worker: int) -> None:
 class StepGuard(TrainerCallback):
     """Runs one small all-reduce per step, so that all processes decide alike."""
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
+    def __init__(self, accelerator: Accelerator, step_losses: Callable[[], Mapping[str, Tensor]]) -> None:
+        self._accelerator, self._step_losses = accelerator, step_losses
         self._reset()
 
     def _reset(self) -> None:
-        self._losses: dict[str, Tensor] = {}
         self._bad_steps: Counter[str] = Counter()  # in a row, for each loss
         self._skips = 0
         self._signalled = self._stopping = self._save_is_due = False
@@ -60,10 +59,6 @@ class StepGuard(TrainerCallback):
         finally:
             signal.signal(signal.SIGTERM, previous)
 
-    def add(self, losses: Mapping[str, Tensor]) -> None:
-        for name, value in losses.items():
-            self._losses[name] = self._losses.get(name, 0) + value.detach()
-
     def on_pre_optimizer_step(self, *_: Any, model: Any = None, **__: Any) -> None:
         """Skips a step whose gradient is not finite, in any precision. DeepSpeed has already done so."""
         if self._accelerator.distributed_type == DistributedType.DEEPSPEED:
@@ -75,17 +70,13 @@ class StepGuard(TrainerCallback):
         self._skips = self._skips + 1 if skipped else 0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        bad = ~torch.stack(list(self._losses.values())).isfinite()
+        losses = self._step_losses()
+        bad = ~torch.stack(list(losses.values())).isfinite()
         flags = torch.cat([bad, bad.new_tensor([self._signalled])]).float()
         *bad_losses, signalled = sum_over_processes(flags).tolist()
         self._bad_steps = Counter(
-            {
-                name: self._bad_steps[name] + 1
-                for name, bad in zip(self._losses, bad_losses, strict=True)
-                if bad
-            }
+            {name: self._bad_steps[name] + 1 for name, bad in zip(losses, bad_losses, strict=True) if bad}
         )
-        self._losses = {}
         self._stop_if_hopeless(state)
         self._hold_back_a_bad_checkpoint(state, control)
         if signalled:

@@ -25,6 +25,7 @@ class Steering(TrainerCallback):
     """
     Attributes:
         logs: The current step's weights, and what the monitor found in it.
+        values: This process's part of each of the current step's losses.
     """
 
     def __init__(self, model: Any, args: MultiLossArguments, unsharded: Callable[[], Any]) -> None:
@@ -40,7 +41,7 @@ class Steering(TrainerCallback):
         """`batches` are this process's, each with its place."""
         model, args, reach = self._model, self._args, batches[0]["place"].step.head_reach
         self._weights = self._balancer.weights(state.global_step, state.max_steps)
-        self._values: dict[str, Tensor] = {}
+        self.values: dict[str, Tensor] = {}
         self.logs = {f"weight_{name}": weight for name, weight in self._weights.items()}
         shares = self._balancer.shares(state.global_step, state.max_steps)
         self.logs |= {f"scheduled_{name}": share for name, share in shares.items()}
@@ -60,7 +61,7 @@ class Steering(TrainerCallback):
     def total(self, output: MultiLossOutput) -> Tensor:
         """A micro-batch's part of the weighted sum. Normalising changes its gradient, not what is logged."""
         for name, value in (output.losses or {}).items():
-            self._values[name] = self._values.get(name, 0) + value.detach()
+            self.values[name] = self.values.get(name, 0) + value.detach()
         total = self._weighted(output)
         if not self._args.normalize_loss:
             return total
@@ -70,7 +71,7 @@ class Steering(TrainerCallback):
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._balancer.learn(self._values, self.logs, self._weights)
+        self._balancer.learn(self.values, self.logs, self._weights)
         control.should_log |= self._is_due and len(self._weights) > 1
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

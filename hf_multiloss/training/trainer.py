@@ -13,6 +13,7 @@ from transformers.trainer_utils import TrainOutput
 from hf_multiloss.data.keys import stable_key
 from hf_multiloss.data.streams import is_stream
 from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.models.compiling import compile_layers
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.reporting.files import REPORT
 from hf_multiloss.reporting.report import write_report
@@ -86,7 +87,7 @@ class MultiLossTrainer(PublishingTrainer):
         self._copier = ModelCopier(trained) if trained is not model or args.deepspeed_plugin else None
 
         if args.torch_compile:
-            model.compile_layers(**args.compile_options)
+            compile_layers(model, **args.compile_options)
 
         super().__init__(trained, args, collator, *data.for_trainer, processor, **options)
         # With this and a count from `get_batch_samples`, Trainer leaves the averaging over a step to us.
@@ -96,7 +97,7 @@ class MultiLossTrainer(PublishingTrainer):
             trained.forward = autocast(args.device, args.precision)(trained.forward)
             if args.precision == "fp16":
                 self.add_callback(sharding.ScaleLossForFp16)
-        self._guard = StepGuard(self.accelerator)
+        self._guard = StepGuard(self.accelerator, lambda: self._steering.values)
         self.add_callback(self._guard)
         self._loss_log, self._bad_records, self._step_counts = LossLog(), BadRecords(args), True
         self._evaluations, self._scores = {}, {}
@@ -200,7 +201,6 @@ class MultiLossTrainer(PublishingTrainer):
     ) -> Any:
         output = model(**inputs)
         self._loss_log.add(output)
-        self._guard.add(output.losses)
         # The processes' parts add up to the loss, but Trainer averages their gradients and logs.
         loss = self._steering.total(output) * (self.args.world_size * self._step_counts)
         return (loss, output) if return_outputs else loss

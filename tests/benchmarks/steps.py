@@ -9,6 +9,7 @@ from accelerate.utils import send_to_device
 from transformers import BlipForConditionalGeneration
 
 from hf_multiloss.models import linear
+from hf_multiloss.models.compiling import compile_layers
 from tests.benchmarks.arithmetic import best_rate, with_operations
 from tests.benchmarks.full_size import caption_batch, full_size_blip
 from tests.benchmarks.stock import StockBaseline, as_stock, captioning_loss, with_the_same_negatives
@@ -35,11 +36,14 @@ PASSES = 3  # the backward pass does twice the arithmetic of the forward one
 
 def rows(options):
     for (layers, losses), shapes in (ON_CPU if DEVICE.type == "cpu" else _on_gpu()).items():
+        shapes = [shape for shape in shapes if any(shape[2].values()) or not options.targets_only]
+        if not shapes:
+            continue
         ours = full_size_blip("base", options.layers or layers, losses).to(DEVICE)
         stock = StockBaseline(ours) if losses == THREE else as_stock(BlipForConditionalGeneration, ours)
         stock_losses = stock.to(DEVICE).train() if losses == THREE else partial(captioning_loss, stock)
         if options.compile:
-            ours.compile_layers()
+            compile_layers(ours)
         checked = set()
         for images, captions, targets in shapes:
             batch = send_to_device(caption_batch(images, captions, options.seed), DEVICE)
