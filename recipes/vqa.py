@@ -12,7 +12,7 @@ from hf_multiloss.training.presets import choose_losses
 from hf_multiloss.training.results import report_results, say_what_comes_next
 
 DEFAULT_MODEL = "Salesforce/blip-vqa-base"
-DEMO_DEFAULTS = DEMO_TRAINING | {"num_train_epochs": 5, "head_warmup_steps": 0}
+DEMO_DEFAULTS = DEMO_TRAINING | {"num_train_epochs": 5}
 
 
 @exit_on_input_error()

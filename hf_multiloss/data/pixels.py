@@ -30,11 +30,13 @@ def load_pixels(processor: Any, sources: Sequence[ImageSource], crops: Sequence[
     # Opened here, since one PIL image may stand twice and cannot be loaded by two threads.
     sources = [open_image(one) if isinstance(one, Image.Image) else one for one in sources]
     jobs = list(zip(sources, crops or [None] * len(sources), strict=True))
-    pads = getattr(processor.image_processor, "do_pad", False)  # to the largest of the images in one call
+    # One that keeps the aspect ratio may pad to the largest image of a call, so it must see them all.
+    images = processor.image_processor
+    pads = getattr(images, "do_pad", False) and "height" not in dict(images.size)
     threads = 1 if pads or get_worker_info() else min(MOST_THREADS, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
         shares = batches_of(jobs, -(-len(jobs) // threads))
-        parts = list(pool.map(partial(_load, processor.image_processor), shares))
+        parts = list(pool.map(partial(_load, images), shares))
     return Pixels(torch.cat([part.values for part in parts]), [one for part in parts for one in part.images])
 
 

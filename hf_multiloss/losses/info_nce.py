@@ -56,9 +56,10 @@ class _LogTotals(torch.autograd.Function):
         of_columns, highest = rows.new_full((2, len(columns)), -torch.inf)
         best_rows = rows.new_zeros(len(columns), dtype=torch.long)
         for span, scores in _blocks(rows, columns):
-            of_rows[span], best_columns[span] = scores.logsumexp(1), scores.max(1).indices
-            of_columns = of_columns.logaddexp(scores.logsumexp(0))
+            top, best_columns[span] = scores.max(1)
+            of_rows[span] = (scores - top[:, None]).exp_().sum(1).log_() + top
             top, place = scores.max(0)
+            of_columns = of_columns.logaddexp(scores.sub_(top).exp_().sum(0).log_() + top)
             best_rows, highest = (place + span.start).where(top > highest, best_rows), highest.maximum(top)
         ctx.save_for_backward(rows, columns, of_rows, of_columns)
         ctx.mark_non_differentiable(best_columns, best_rows)

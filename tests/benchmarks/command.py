@@ -29,7 +29,10 @@ def rows(options):
     _run(STOCK, files=files[:1])  # so that neither side waits for the disk
     for count in (1, 16):
         run = partial(_run, files=files[:count])
-        (stock_seconds, stock), (our_seconds, ours) = run(STOCK), run(OURS, "predict", DEFAULT_MODEL)
+        (stock_seconds, stock), (our_seconds, ours) = (
+            run(STOCK),
+            run(OURS, "predict", "--num_beams=3", DEFAULT_MODEL),
+        )
         assert list(map(join_words, stock)) == [line.split("\t")[1] for line in ours]
         work = f"`hf-multiloss predict`, {count} image{'s' * (count > 1)}"
         yield Row(work, [stock_seconds], [our_seconds], notes="one run, with imports and loading")

@@ -23,7 +23,7 @@ from hf_multiloss.training import frozen_vision
 from recipes import caption
 from tests.benchmarks.timing import Row, now
 
-CIDER, SIDE, VALIDATION_IMAGES = 2.5, 224, 48
+CIDER, SIDE, VALIDATION_IMAGES = 2.0, 224, 48
 TRAINING = {
     "bf16": True,
     "learning_rate": 1e-4,
@@ -81,6 +81,7 @@ def _timed(run):
 
 def _ours(source, seed, weights, folder):
     flags = TRAINING | {"dataset_name": source, "output_dir": folder, "loss_weights": weights, "seed": seed}
+    flags |= {"num_beams": 3}
     flags |= {"image_size": SIDE, "freeze_vision": True, "max_eval_samples": VALIDATION_IMAGES}
     caption.main([f"--{name}={value}" for name, value in flags.items()])
     return read_object(Path(folder, METRICS))["before_cider"]

@@ -34,7 +34,6 @@ def main(arguments=None):
     parser.add_argument("--rounds", type=int, default=on_this_device(cpu=3, gpu=10))
     parser.add_argument("--seed", type=int, default=0, help="chooses the inputs")
     parser.add_argument("--layers", type=int, help="for each tower, in place of each row's own")
-    parser.add_argument("--targets_only", action="store_true", help="leave out the steps without a target")
     parser.add_argument("--compile", action="store_true", help="compile our layers in the steps")
     parser.add_argument("--peak_tflops", type=float, help="by default that of one large matrix product")
     options = parser.parse_args(arguments)

@@ -36,9 +36,6 @@ PASSES = 3  # the backward pass does twice the arithmetic of the forward one
 
 def rows(options):
     for (layers, losses), shapes in (ON_CPU if DEVICE.type == "cpu" else _on_gpu()).items():
-        shapes = [shape for shape in shapes if any(shape[2].values()) or not options.targets_only]
-        if not shapes:
-            continue
         ours = full_size_blip("base", options.layers or layers, losses).to(DEVICE)
         stock = StockBaseline(ours) if losses == THREE else as_stock(BlipForConditionalGeneration, ours)
         stock_losses = stock.to(DEVICE).train() if losses == THREE else partial(captioning_loss, stock)
