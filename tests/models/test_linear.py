@@ -8,9 +8,20 @@ from hf_multiloss.models import linear
 from hf_multiloss.models.vision import VisionMlp
 from tests.benchmarks.arithmetic import CPU_KERNELS
 
-pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
+@needs_onednn
+@pytest.mark.parametrize("shape", [(70, 256), (3, 40, 256), (2, 256)])
+@torch.no_grad()
+def test_the_onednn_route_is_a_linear_layer(shape, monkeypatch):
+    monkeypatch.setattr(linear, "USE_ONEDNN", True)
+    torch.manual_seed(0)
+    layer, tokens = linear.Linear(256, 300), torch.randn(shape)
+    torch.testing.assert_close(layer(tokens), F.linear(tokens, layer.weight, layer.bias))
+
+
+@needs_onednn
 @pytest.mark.parametrize("frozen", [(), ("weight",), ("weight", "bias"), ("tokens",)], ids=str)
 @pytest.mark.parametrize("shape", [(70, 256), (3, 40, 256), (1, 256), (0, 256)], ids=str)
 def test_the_onednn_route_has_the_values_and_gradients_of_a_linear_layer(shape, frozen, monkeypatch):
@@ -30,7 +41,7 @@ def test_the_onednn_route_has_the_values_and_gradients_of_a_linear_layer(shape, 
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
 def test_the_vision_mlp_keeps_one_wide_tensor_and_repeats_no_product(onednn, monkeypatch):
     monkeypatch.setattr(linear, "USE_ONEDNN", onednn)
     mlp = VisionMlp(BlipVisionConfig(hidden_size=128, intermediate_size=512, num_attention_heads=2))
