@@ -71,8 +71,8 @@ class Step:
     @cached_property
     def positives(self) -> Tensor:
         """(pairs, pairs), true where the step holds pair j's text for pair i's image."""
-        images, texts = (keys.unique(return_inverse=True)[1] for keys in (self.image_keys, self.text_keys))
-        held = torch.zeros(int(images.max()) + 1, int(texts.max()) + 1, dtype=torch.bool)
+        (images, first_images), (texts, first_texts) = map(number_distinct, (self.image_keys, self.text_keys))
+        held = torch.zeros(len(first_images), len(first_texts), dtype=torch.bool)
         held[images, texts] = True
         return held[:, texts][images]
 

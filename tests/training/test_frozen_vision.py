@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 from hf_multiloss.training import frozen_vision
 from tests.tiny import labelled, shaken, tiny, tiny_dual, trainer_for
 
-DATA = [one | {"image_id": 0} for n, one in enumerate(labelled(16)) if n % 4 != 3]  # 12 distinct images
+DATA = [one for n, one in enumerate(labelled(16)) if n % 4 != 3]  # 12 distinct images
 TRAIN = [one | {"image_id": n} for n, one in enumerate(DATA[:8])]
 VALIDATION = [one | {"image_id": n} for n, one in enumerate(DATA[8:])]  # other images under the same ids
 
