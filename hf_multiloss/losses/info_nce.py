@@ -1,6 +1,6 @@
-"""The two terms of InfoNCE, `logsumexp(scores) - targets @ scores`, without a table of all the scores."""
+"""The two terms of InfoNCE, `logsumexp(scores) - targets @ scores`, in blocks and within bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 # On a CPU about what the cache holds. A GPU needs larger blocks to be kept busy.
 SCORES_AT_ONCE_ON_CPU, SCORES_AT_ONCE = 2**20, 2**23
+MOST_SCORES_KEPT = 2**26  # 256 MB, which is 8,192 pairs. The backward pass computes the rest again.
 
 
 class Softmax(NamedTuple):
@@ -18,7 +19,7 @@ class Softmax(NamedTuple):
 
 
 def softmax_both_ways(rows: Tensor, columns: Tensor) -> tuple[Softmax, Softmax]:
-    """Of the rows of `rows @ columns.T`, and of its columns. The backward pass computes the scores again."""
+    """Of the rows of `rows @ columns.T`, and of its columns."""
     of_rows, of_columns, best_columns, best_rows = _LogTotals.apply(rows, columns)
     return Softmax(of_rows, best_columns), Softmax(of_columns, best_rows)
 
@@ -55,32 +56,36 @@ class _LogTotals(torch.autograd.Function):
         of_rows, best_columns = rows.new_empty(len(rows)), rows.new_empty(len(rows), dtype=torch.long)
         of_columns, highest = rows.new_full((2, len(columns)), -torch.inf)
         best_rows = rows.new_zeros(len(columns), dtype=torch.long)
+        kept = []
         for span, scores in _blocks(rows, columns):
+            if any(ctx.needs_input_grad) and span.stop * len(columns) <= MOST_SCORES_KEPT:
+                kept.append(scores)
             top, best_columns[span] = scores.max(1)
             of_rows[span] = (scores - top[:, None]).exp_().sum(1).log_() + top
             top, place = scores.max(0)
-            of_columns = of_columns.logaddexp(scores.sub_(top).exp_().sum(0).log_() + top)
+            of_columns = of_columns.logaddexp((scores - top).exp_().sum(0).log_() + top)
             best_rows, highest = (place + span.start).where(top > highest, best_rows), highest.maximum(top)
-        ctx.save_for_backward(rows, columns, of_rows, of_columns)
+        ctx.save_for_backward(rows, columns, of_rows, of_columns, *kept)
         ctx.mark_non_differentiable(best_columns, best_rows)
         return of_rows, of_columns, best_columns, best_rows
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, for_rows: Tensor, for_columns: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-        rows, columns, of_rows, of_columns = ctx.saved_tensors
+        rows, columns, of_rows, of_columns, *kept = ctx.saved_tensors
         row_gradient, column_gradient = torch.zeros_like(rows), torch.zeros_like(columns)
-        for span, scores in _blocks(rows, columns):
+        for span, scores in _blocks(rows, columns, kept):
             pull = (scores - of_rows[span, None]).exp_().mul_(for_rows[span, None])
-            pull.addcmul_(scores.sub_(of_columns).exp_(), for_columns)
+            pull.addcmul_((scores - of_columns).exp_(), for_columns)
             row_gradient[span].addmm_(pull, columns)
             column_gradient.addmm_(pull.T, rows[span])
         return row_gradient, column_gradient
 
 
-def _blocks(rows: Tensor, columns: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _blocks(rows: Tensor, columns: Tensor, kept: Sequence[Tensor] = ()) -> Iterator[tuple[slice, Tensor]]:
     size = max(1, (SCORES_AT_ONCE_ON_CPU if rows.is_cpu else SCORES_AT_ONCE) // len(columns))
-    for start in range(0, len(rows), size):
+    for number, start in enumerate(range(0, len(rows), size)):
+        span = slice(start, min(start + size, len(rows)))
         with torch.autocast(rows.device.type, enabled=False):  # near 1, half-precision cosines round together
-            scores = rows[start : start + size] @ columns.T
-        yield slice(start, start + size), scores
+            scores = kept[number] if number < len(kept) else rows[span] @ columns.T
+        yield span, scores
