@@ -83,6 +83,10 @@ def stream_sampler(stream: Any, args: MultiLossArguments) -> StreamSampler:
     return StreamSampler(stream, rounds, batch_size, args.process_index, args.world_size, args.sampling_seed)
 
 
+def needs_first_pass(batches: Sequence[Any], looks_across_step: bool, exact: bool) -> bool:
+    return len(batches) > 1 and looks_across_step and exact
+
+
 def place_in_step(
     model: nn.Module,
     batches: Sequence[dict[str, Any]],
@@ -95,12 +99,10 @@ def place_in_step(
     """Gives each of this process's micro-batches what it must know of the others and of other processes."""
     make_step = partial(Step, process=args.process_index, processes=args.world_size, head_reach=head_reach)
     step = make_step(batches, seed)
-    if len(batches) == 1:
-        return step.places
-    if not exact:
+    if len(batches) > 1 and not exact:
         rounds = [make_step([batch], stable_key(seed, n), within=step) for n, batch in enumerate(batches)]
         return [one_round.places[0] for one_round in rounds]
-    if looks_across_step:
+    if needs_first_pass(batches, looks_across_step, exact):
         _run_first_pass(model, batches, step, args.device)
     return step.places
 

@@ -44,16 +44,13 @@ class FrozenVision:
                 self._kept[key] = found[key].to("cpu", copy=True)
         return torch.stack([found[key].to(self._model.device) for key in keys])
 
-    def supply(self, batches: Sequence[dict[str, Any]], repeats: bool) -> None:
+    def supply(self, batches: Sequence[dict[str, Any]], repeats: bool, has_extra_pass: bool) -> None:
         """Gives a training step's micro-batches their `image_states`, if they will be needed twice.
 
-        That is so with a first pass, or if the pixels come again in the next epoch: `repeats`.
+        That is so with a first pass or a measurement, or if the next epoch `repeats` the pixels.
         """
-        has_first_pass = (
-            len(batches) > 1 and self._args.exact_accumulation and self._model.losses.looks_across_step
-        )
         self._is_usable &= self._is_frozen  # a callback may have thawed it
-        if not self._is_usable or not (repeats or has_first_pass):
+        if not self._is_usable or not (repeats or has_extra_pass):
             return
         if self._suits_training is None:
             self._suits_training = self._is_same_in_training(batches[0]["pixel_values"][:1])
@@ -80,7 +77,9 @@ class FrozenVision:
 
     def _identity(self) -> tuple[Any, ...]:
         config, values = self._model.config, self._model.vision_model.state_dict().values()
-        sums = torch.stack([value.cpu().sum(dtype=torch.float64) for value in values]).tolist()
+        # Of the bits, so that no change is rounded away.
+        bits = (value.float().flatten().view(torch.int32) for value in values)
+        sums = torch.stack([one.sum(dtype=torch.int32) for one in bits]).tolist()
         pooler = getattr(config, "use_vision_pooler", None)
         return config.vision_config.to_json_string(), pooler, self._args.precision, *sums
 

@@ -37,6 +37,10 @@ class Steering(TrainerCallback):
         self._judged_at = 0
         self._told = {finding.subject for finding in diagnose(state.log_history)}
 
+    def measures_next_step(self, state: Any) -> bool:
+        is_due = monitor.is_due(state.global_step + 1, state.max_steps, self._args)
+        return is_due and len(self._model.losses.active) > 1
+
     def begin_step(self, wrapped_model: Any, batches: Sequence[dict[str, Any]], state: Any) -> None:
         """`batches` are this process's, each with its place."""
         model, args, reach = self._model, self._args, batches[0]["place"].step.head_reach
@@ -49,7 +53,7 @@ class Steering(TrainerCallback):
             if reach < 1 and loss.parts & model.new_parts & set(HEADS):
                 self.logs[f"warmup_{name}"] = reach
         self._is_due = monitor.is_due(state.global_step + 1, state.max_steps, args)
-        if self._is_due and len(self._weights) > 1:
+        if self.measures_next_step(state):
             gram = monitor.measure_gram(self._unsharded(), batches, args)
             self.logs |= {} if gram is None else monitor.describe(gram, self._weights)
         self._step_total = None

@@ -20,7 +20,13 @@ from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training import run_folder, sharding
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.bad_records import BadRecords, BrokenRecords
-from hf_multiloss.training.batches import StepLoader, place_in_step, stream_sampler, training_sampler
+from hf_multiloss.training.batches import (
+    StepLoader,
+    needs_first_pass,
+    place_in_step,
+    stream_sampler,
+    training_sampler,
+)
 from hf_multiloss.training.copying import ModelCopier
 from hf_multiloss.training.frozen_vision import FrozenVision
 from hf_multiloss.training.guard import StepGuard
@@ -176,14 +182,20 @@ class MultiLossTrainer(PublishingTrainer):
         self.model_wrapped.train()
         # Made at the first step, when a checkpoint's weights have been loaded.
         self._vision = self._vision or FrozenVision(self._plain_model, args)
-        self._vision.supply(batches, repeats=not getattr(self.data_collator, "augment", True))
+        looks_across_step = self._plain_model.losses.looks_across_step
+        self._vision.supply(
+            batches,
+            repeats=not getattr(self.data_collator, "augment", True),
+            has_extra_pass=needs_first_pass(batches, looks_across_step, args.exact_accumulation)
+            or self._steering.measures_next_step(self.state),
+        )
         self._plain_model.losses.start_step(self._plain_model)
         places = place_in_step(
             self.model_wrapped,
             batches,
             args,
             stable_key(args.seed, number),
-            self._plain_model.losses.looks_across_step,
+            looks_across_step,
             head_reach(number, args.head_warmup_steps),
             args.exact_accumulation,
         )

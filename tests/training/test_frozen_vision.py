@@ -4,7 +4,7 @@ import pytest
 from transformers import TrainerCallback
 
 from hf_multiloss.training import frozen_vision
-from tests.tiny import labelled, shaken, tiny, tiny_dual, trainer_for
+from tests.tiny import labelled, tiny, tiny_dual, trainer_for
 
 DATA = [one for n, one in enumerate(labelled(16)) if n % 4 != 3]  # 12 distinct images
 TRAIN = [one | {"image_id": n} for n, one in enumerate(DATA[:8])]
@@ -43,6 +43,7 @@ TRIAL = 2  # of whether training mode changes the tower
         ({"augment": True}, 3 * 12, 3 * 8 + 4),
         ({"augment": True, **ACCUMULATING}, 3 * (2 * 8 + 4), 3 * 8 + 4 + TRIAL),
         ({"monitor_steps": 1, "use_peft": True}, 3 * (2 * 8 + 4), 12 + TRIAL),
+        ({"monitor_steps": 1, "augment": True}, 3 * (2 * 8 + 4), 3 * 8 + 4 + TRIAL),
         ({"freeze_vision": False}, 3 * 12, 3 * 12),
     ],
     ids=str,
@@ -65,7 +66,7 @@ def test_a_later_run_reuses_features_only_of_the_same_tower_and_precision(tmp_pa
     assert run(tmp_path, bf16=True)[1] == 12 + TRIAL
     run(tmp_path)
     model, processor = tiny()
-    shaken(model.vision_model.post_layernorm, 1e-5)
+    model.vision_model.post_layernorm.weight.data[0] += 2**-23  # the last bit of 1
     assert run(tmp_path, (model, processor))[1] == 12 + TRIAL
 
 
