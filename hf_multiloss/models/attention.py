@@ -17,11 +17,21 @@ def attend(
     dropout: float = 0.0,
     causal: bool = False,
 ) -> Tensor:
-    """As `F.scaled_dot_product_attention`, on (groups, heads, tokens, width / heads)."""
-    is_plain = mask is None and not (causal or dropout)
-    if not (is_plain and queries.is_cpu and queries.dtype in UNFUSED_ON_CPU):
+    """As `F.scaled_dot_product_attention`, on (groups, heads, tokens, width / heads), with a boolean mask."""
+    if dropout or not (queries.is_cpu and queries.dtype in UNFUSED_ON_CPU):
         return F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal=causal)
-    groups = max(1, SCORES_AT_ONCE // (queries[0, ..., 0].numel() * keys.shape[2]))
-    scaled = queries * queries.shape[-1] ** -0.5
-    pieces = zip(scaled.split(groups), keys.split(groups), values.split(groups), strict=True)
-    return torch.cat([(some @ seen.mT).softmax(-1) @ held for some, seen, held in pieces])
+    groups, heads, rows, width = queries.shape
+    if causal:
+        mask = torch.ones(rows, keys.shape[2], dtype=torch.bool).tril()
+    size = max(1, SCORES_AT_ONCE // (heads * rows * keys.shape[2]))
+    parts = [queries * width**-0.5, keys, values]
+    if mask is not None:
+        parts.append(torch.where(mask, 0, -torch.inf).to(queries.dtype).expand(groups, 1, rows, -1))
+    pieces = zip(*(part.split(size) for part in parts), strict=True)
+    # Joined with the heads innermost, which is how every caller goes on.
+    return torch.cat([_unfused(*piece).transpose(1, 2) for piece in pieces]).transpose(1, 2)
+
+
+def _unfused(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
+    scores = queries @ keys.mT
+    return (scores if bias is None else scores + bias).softmax(-1) @ values

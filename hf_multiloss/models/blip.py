@@ -108,7 +108,8 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
             if input_ids is None or len(input_ids) != len(rows):
                 raise InputError("This model answers questions. Give `input_ids` with one for each image.")
             mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-            return self.search(self._read(images, input_ids, mask.bool(), rows), len(rows), **options)
+            seen = images.seen_by(self.text_encoder, once=True)
+            return self.search(self._read(seen, input_ids, mask.bool(), rows), len(rows), **options)
         if attention_mask is not None and not attention_mask.all():
             raise InputError("The prompts differ in length. Generate for each length separately.")
         prompt = None if input_ids is None else input_ids[:, 1:-1]
@@ -139,8 +140,12 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         image_of_text: Tensor,
         reach: float = 1.0,
         chunks: int = 1,
+        once: bool | None = None,
     ) -> Tensor:
-        seen = images.seen_by(self.text_encoder)
+        """`once` says that nothing else will look at these images. By default the losses decide."""
+        if once is None:
+            once = chunks == 1 and "text_decoder" not in self.losses.parts
+        seen = images.seen_by(self.text_encoder, once)
         encode = (
             self.text_encoder if chunks == 1 else partial(checkpoint, self.text_encoder, use_reentrant=False)
         )
@@ -150,20 +155,28 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         return self._head("itm_head", states, reach)
 
     def read_questions(
-        self, images: EncodedImages, input_ids: Tensor, mask: Tensor, image_of_text: Tensor
+        self,
+        images: EncodedImages,
+        input_ids: Tensor,
+        mask: Tensor,
+        image_of_text: Tensor,
+        once: bool = False,
     ) -> list[Seen]:
         """What the decoder sees of each question, once that has looked at its image."""
-        return self._read(images, self._for_encoder(input_ids), mask, image_of_text)
+        return self._read(
+            images.seen_by(self.text_encoder, once), self._for_encoder(input_ids), mask, image_of_text
+        )
 
     def token_logits(self, images: EncodedImages, batch: Mapping[str, Tensor]) -> Tensor:
+        once = "itm_head" not in self.losses.parts
         if "answer_ids" not in batch:
             texts = batch["input_ids"], batch["attention_mask"].bool(), batch["image_of_text"]
-            return self.decode(images.seen_by(self.text_decoder.bert), *texts, batch["prompt_ids"])
+            return self.decode(images.seen_by(self.text_decoder.bert, once), *texts, batch["prompt_ids"])
         if self.task != "vqa":
             raise InputError('The batch has questions. Call `model.set_losses(losses, task="vqa")` first.')
         questions = batch["question_ids"], batch["question_mask"].bool(), batch["image_of_text"]
         answers = batch["answer_ids"], batch["answer_mask"].bool(), batch["question_of_answer"]
-        return self.decode(self.read_questions(images, *questions), *answers)
+        return self.decode(self.read_questions(images, *questions, once), *answers)
 
     def decode(
         self,
@@ -188,8 +201,8 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
     def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
         return dict(self._tied_weights_keys)
 
-    def _read(self, images: EncodedImages, input_ids: Tensor, mask: Tensor, rows: Tensor) -> list[Seen]:
-        states = self.text_encoder(input_ids, mask, images.seen_by(self.text_encoder), rows, all_tokens=True)
+    def _read(self, images: list[Seen], input_ids: Tensor, mask: Tensor, rows: Tensor) -> list[Seen]:
+        states = self.text_encoder(input_ids, mask, images, rows, all_tokens=True)
         return self.text_decoder.look_at_texts(states, mask)
 
     def _for_encoder(self, input_ids: Tensor) -> Tensor:

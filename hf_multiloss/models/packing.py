@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -48,13 +49,12 @@ class Routing:
     queries: Tensor | None = None  # the tokens to update; None for all
 
     @classmethod
-    def of(cls, mask: Tensor, causal: bool, image_of_text: Tensor | None, images: int) -> "Routing":
-        """For right-padded texts. A causal token never looks as far as the padding, so needs no mask."""
+    def of(cls, mask: Tensor, image_of_text: Tensor | None, images: int) -> "Routing":
+        """For right-padded texts, in which every token sees all of its text."""
         text_of_token = mask.nonzero()[:, 0]
         by_text = Grid.by(text_of_token, len(mask))
         by_image = None if image_of_text is None else Grid.by(image_of_text[text_of_token], images)
-        key_mask = None if causal else mask[:, None, None, mask.any(0)]
-        return cls(by_text, by_text, by_image, key_mask, causal)
+        return cls(by_text, by_text, by_image, mask[:, None, None, mask.any(0)])
 
     def first_tokens_only(self, mask: Tensor, image_of_text: Tensor | None, images: int) -> "Routing":
         lengths = mask.sum(1)
@@ -64,3 +64,30 @@ class Routing:
             queries_by_text=Grid(len(mask)),
             queries_by_image=None if image_of_text is None else Grid.by(image_of_text, images),
         )
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    """A decoder's state depends on the image and the text so far, so texts that begin alike share tokens."""
+
+    input_ids: Tensor  # (distinct texts, length)
+    mask: Tensor  # of those, the cells that end a prefix which no earlier row has: the packed tokens
+    routing: Routing
+    token_of_cell: Tensor  # (texts, length), for the texts as they were given
+
+    @classmethod
+    def of(cls, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, images: int) -> "Prefixes":
+        """For right-padded texts. A causal token never looks as far as the padding, so needs no mask."""
+        table = torch.cat([image_of_text[:, None], input_ids.where(mask, -1)], 1)
+        rows, row_of_text = table.unique(
+            dim=0, return_inverse=True
+        )  # sorted, so like beginnings are adjacent
+        has_parted = F.pad(rows.diff(dim=0) != 0, (0, 0, 1, 0), value=True).cumsum(1) > 0
+        ids = rows[:, 1:]
+        is_new = has_parted[:, 1:] & (ids >= 0)
+        # Tokens are numbered row by row, so a shared cell's is the highest one above it.
+        token_of_cell = ((is_new.flatten().cumsum(0).view_as(ids) - 1) * is_new).cummax(0).values
+        cell_of_token = is_new.flatten().nonzero().squeeze(1)
+        by_text = Grid(len(rows), token_of_cell.flatten(), cell_of_token)
+        by_image = Grid.by(rows[cell_of_token // ids.shape[1], 0], images)
+        return cls(ids, is_new, Routing(by_text, by_text, by_image, causal=True), token_of_cell[row_of_text])

@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.models.linear import Linear
-from hf_multiloss.models.packing import Grid, Routing
+from hf_multiloss.models.packing import Grid, Prefixes, Routing
 from hf_multiloss.models.text_layer import Attention, KeysAndValues, Seen, TextLayer
 
 
@@ -22,13 +22,19 @@ class EncodedImages:
         self.states = states  # (images, 1 + patches, width)
         self._projected: dict[Attention, KeysAndValues] = {}
 
-    def seen_by(self, tower: "TextTower") -> list[Seen]:
-        """One entry per layer. Towers that share their cross-attention share the entries."""
-        attentions = [layer.crossattention for layer in tower.layers]
+    def seen_by(self, tower: "TextTower", once: bool = False) -> list[Seen]:
+        """One entry per layer. Towers that share their cross-attention share the entries.
+
+        With `once`, for a single pass, nothing is kept, and each layer looks in the cheapest way.
+        """
+        attentions, source = [layer.crossattention for layer in tower.layers], _as_autocast(self.states)
+        if once:
+            return [(source, None)] * len(attentions)
         for attention in attentions:
             if attention not in self._projected:
-                grid = Grid(len(self.states))
-                self._projected[attention] = attention.keys_and_values(self.states.flatten(0, 1), grid)
+                keys, values = attention.keys_and_values(source.flatten(0, 1), Grid(len(source)))
+                # Or an unfused product would copy them at every look.
+                self._projected[attention] = keys.contiguous(), values.contiguous()
         return [(self._projected[attention], None) for attention in attentions]
 
 
@@ -83,7 +89,7 @@ class TextTower(nn.Module):
     ) -> Tensor:
         """(texts, width): the last state of each text's first token. Or those of all tokens, packed."""
         count = _count(images) if images else 0
-        routing = Routing.of(mask, False, image_of_text, count)
+        routing = Routing.of(mask, image_of_text, count)
         tokens = self.embeddings(input_ids, mask)
         layers = self.layers
         for index, layer in enumerate(layers):
@@ -119,7 +125,7 @@ class TextDecoder(nn.Module):
 
     def look_at_texts(self, tokens: Tensor, mask: Tensor) -> list[Seen]:
         """From the encoder's packed states of right-padded texts."""
-        texts = Routing.of(mask, False, None, 0)
+        texts = Routing.of(mask, None, 0)
         attentions = (layer.crossattention for layer in self.bert.layers)
         return [(one.keys_and_values(tokens, texts.keys_by_text), texts.mask) for one in attentions]
 
@@ -132,11 +138,12 @@ class TextDecoder(nn.Module):
         skip: int = 0,
     ) -> Tensor:
         """(tokens, vocabulary): logits after each real token, but the first `skip` of every text."""
-        routing = Routing.of(mask, True, image_of_text, _count(images))
-        tokens = self.bert.embeddings(input_ids, mask)
+        prefixes = Prefixes.of(input_ids, mask, image_of_text, _count(images))
+        tokens = self.bert.embeddings(prefixes.input_ids, prefixes.mask)
         for layer, image in zip(self.bert.layers, images, strict=True):
-            tokens = layer(tokens, routing, image)
-        return self.cls["predictions"](tokens[mask.nonzero()[:, 1] >= skip] if skip else tokens)
+            tokens = layer(tokens, prefixes.routing, image)
+        needed, copies = prefixes.token_of_cell[:, skip:][mask[:, skip:]].unique(return_inverse=True)
+        return self.cls["predictions"](tokens.index_select(0, needed)).index_select(0, copies)
 
     def next_logits(self, input_ids: Tensor, images: Sequence[Seen], cache: Cache | None) -> Tensor:
         """(texts, vocabulary) after the last token. The texts of one image, its beams, are adjacent."""
@@ -152,5 +159,11 @@ class TextDecoder(nn.Module):
 
 
 def _count(images: Sequence[Seen]) -> int:
-    (keys, _), _ = images[0]
-    return len(keys)
+    seen, _ = images[0]
+    return len(seen if isinstance(seen, Tensor) else seen[0])
+
+
+def _as_autocast(states: Tensor) -> Tensor:
+    """Once, where autocast would make and keep a copy for every projection."""
+    device = states.device.type
+    return states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states

@@ -106,7 +106,7 @@ def fit_to_memory(
     needed = state / USABLE_SHARE
     for plan in _plans(asked, args):
         if state / USABLE_SHARE <= limit:
-            batch = collate(heaviest[: plan.batch_size])
+            batch = _all_distinct(collate(heaviest[: plan.batch_size]), model)
             batch.pop("faults", None)  # the run reports them when it meets them
             needed = (
                 state + activation_bytes(model, batch, args.precision, plan.checkpointing)
@@ -157,6 +157,14 @@ def _heaviest(records: Records, kind: TextKind, count: int, most_texts: int | No
     ]
     chosen = heapq.nlargest(count, range(len(longest)), key=lambda index: sum(map(_size, longest[index])))
     return [{**records[index], kind: longest[index]} for index in chosen]
+
+
+def _all_distinct(batch: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Equal texts and equal beginnings are computed once, but other records may have none."""
+    vocabulary = model.config.text_config.vocab_size
+    for name in {"input_ids", "answer_ids"} & set(batch):
+        batch[name][:, 1:2] = torch.arange(len(batch[name]))[:, None] % vocabulary
+    return batch | {name: torch.arange(len(batch[name])) for name in ("image_keys", "text_keys")}
 
 
 def _size(text: Any) -> int:

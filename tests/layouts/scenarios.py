@@ -77,6 +77,7 @@ def build(
     dropout=0.0,
     task="caption",
     stream=False,
+    width=32,
     **options,
 ):
     if zero:
@@ -90,7 +91,9 @@ def build(
     ):  # few, since ZeRO-3 gathers each small matrix by itself
         options["lora_target_modules"] = ["query"] if options.get("freeze_vision") else ["qkv", "value"]
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # Accelerate leaves it set for the next trainer
-    start = options.pop("start", None) or (tiny_dual() if task == "dual_encoder" else tiny(dropout=dropout))
+    start = options.pop("start", None) or (
+        tiny_dual() if task == "dual_encoder" else tiny(width=width, dropout=dropout)
+    )
     extra = {"mine": UsersLoss(0.2), "concepts": ConceptAlignmentLoss(0.1)} if users_loss else {}
     losses = losses or (losses_of(task) | extra if extra else losses_of(task))
     batch = STEP // processes // rounds

@@ -139,7 +139,13 @@ def test_images_are_encoded_and_projected_once_and_padding_is_never_computed():
     texts, tokens = len(batch["input_ids"]), batch["attention_mask"].sum()
     assert rows["vision"] == [5]
     assert rows["image keys"] == [5 * (1 + 3 * 3)]
-    assert rows["vocabulary"] == [tokens - texts]
+    beginnings = {
+        (image, *caption.split()[:words])
+        for image, record in enumerate(records(5))
+        for caption in record["captions"]
+        for words in range(10)
+    }
+    assert rows["vocabulary"] == [len(beginnings)]
     assert rows["first encoder layer"][0] == tokens
     assert rows["last encoder layer"][0] == texts
 

@@ -3,12 +3,14 @@ import re
 import pytest
 import torch
 
-from hf_multiloss import InputError
+from hf_multiloss import ImageTextCollator, InputError
+from hf_multiloss.data.scenes import WORDS
+from hf_multiloss.training import memory as planning
 from hf_multiloss.training.hardware import GIB
-from hf_multiloss.training.memory import PeakMemory, state_bytes
+from hf_multiloss.training.memory import PeakMemory, activation_bytes, state_bytes
 from tests.layouts.launching import weights
 from tests.layouts.scenarios import build, train
-from tests.tiny import tiny
+from tests.tiny import records, tiny, trainer_for
 
 
 def test_the_peak_counts_live_storage_once():
@@ -67,3 +69,22 @@ def test_a_tighter_limit_brings_checkpointing_then_smaller_micro_batches_and_the
     train(tmp_path / "tight", memory_limit_gb=plans[tightest])
     start, free, tight = (weights(tmp_path / name) for name in ("start", "free", "tight"))
     assert (tight - free).norm() < 1e-4 * (free - start).norm()
+
+
+def test_the_trial_covers_distinct_texts_when_the_longest_ones_repeat(tmp_path, monkeypatch):
+    tail, peaks = " ".join(WORDS[:9]), []
+    first_words = sorted(WORDS, key=len)
+    distinct = [one | {"captions": [f"{word} {tail}" for word in first_words[:5]]} for one in records(2)]
+    repeated = [one | {"captions": [f"{first_words[-1]} {tail}"] * 5} for one in records(2, seed=1)]
+    monkeypatch.setattr(
+        planning, "activation_bytes", lambda *given: peaks.append(activation_bytes(*given)) or 0
+    )
+
+    options = {"memory_limit_gb": 1, "per_device_train_batch_size": 2, "loss_weights": "lm=1"}
+    trainer = trainer_for(tmp_path, distinct + repeated, **options)
+
+    collate = ImageTextCollator(trainer.processing_class)
+    light, heavy = (
+        activation_bytes(trainer.model, collate(one), "no", False) for one in (repeated, distinct)
+    )
+    assert light < heavy <= peaks[0]
