@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# On a CPU about what the cache holds. A GPU needs larger blocks to be kept busy.
-SCORES_AT_ONCE_ON_CPU, SCORES_AT_ONCE = 2**20, 2**23
+from hf_multiloss.losses.blocks import blocks_of
+
 MOST_SCORES_KEPT = 2**26  # 256 MB, which is 8,192 pairs. The backward pass computes the rest again.
 
 
@@ -83,9 +83,7 @@ class _LogTotals(torch.autograd.Function):
 
 
 def _blocks(rows: Tensor, columns: Tensor, kept: Sequence[Tensor] = ()) -> Iterator[tuple[slice, Tensor]]:
-    size = max(1, (SCORES_AT_ONCE_ON_CPU if rows.is_cpu else SCORES_AT_ONCE) // len(columns))
-    for number, start in enumerate(range(0, len(rows), size)):
-        span = slice(start, min(start + size, len(rows)))
+    for number, span in enumerate(blocks_of(rows, len(columns))):
         with torch.autocast(rows.device.type, enabled=False):  # near 1, half-precision cosines round together
             scores = kept[number] if number < len(kept) else rows[span] @ columns.T
         yield span, scores

@@ -1,8 +1,8 @@
 """Language-modelling loss (LM)."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from hf_multiloss.losses.cross_entropy import token_losses
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import Loss, check_share
 
@@ -22,7 +22,5 @@ class LanguageModelingLoss(Loss):
 
     def forward(self, features: Features) -> Tensor:
         logits, targets, weights = features.next_tokens
-        losses = F.cross_entropy(
-            logits.float(), targets, reduction="none", label_smoothing=self.label_smoothing
-        )
+        losses = token_losses(logits, targets, self.label_smoothing)
         return features.mean(losses, over="tokens") if weights is None else features.mean(weights * losses)

@@ -4,14 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hf_multiloss.losses import info_nce
+from hf_multiloss.losses import blocks, info_nce
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_block_size_and_any_repeats_give_the_cross_entropy_of_the_whole_table(seed, monkeypatch):
     torch.manual_seed(seed)
     pairs = 1 + 3 * seed
-    monkeypatch.setattr(info_nce, "SCORES_AT_ONCE_ON_CPU", [1, 4 * pairs, 2**20][seed % 3])
+    monkeypatch.setattr(blocks, "SCORES_AT_ONCE_ON_CPU", [1, 4 * pairs, 2**20][seed % 3])
     monkeypatch.setattr(info_nce, "MOST_SCORES_KEPT", [0, pairs**2 // 2, pairs**2 - 1, pairs**2][seed % 4])
     image_keys, text_keys = torch.randint(pairs, (2, pairs)) * 2**50
     images, texts = leaves = [(3 * torch.randn(pairs, 5).double()).requires_grad_() for _ in range(2)]
@@ -47,7 +47,7 @@ def test_autocast_does_not_round_the_scores():
 
 
 def test_no_more_scores_are_kept_than_the_bound(monkeypatch):
-    monkeypatch.setattr(info_nce, "SCORES_AT_ONCE_ON_CPU", 300)
+    monkeypatch.setattr(blocks, "SCORES_AT_ONCE_ON_CPU", 300)
     monkeypatch.setattr(info_nce, "MOST_SCORES_KEPT", 1000)
     rows, columns = (torch.randn(100, 2, requires_grad=True) for _ in range(2))
 
