@@ -4,6 +4,7 @@ Both sides load the large captioner and the data, freeze the vision tower, train
 rate, score the same images before training and at the same steps, and save the model once.
 """
 
+import gc
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from hf_multiloss.evaluation.caption_scores import caption_scores
 from hf_multiloss.reporting.files import METRICS, read_object
 from hf_multiloss.training import frozen_vision
 from recipes import caption
+from tests.benchmarks.stock import captioning_inputs
 from tests.benchmarks.timing import Row, now
 
 CIDER, SIDE, VALIDATION_IMAGES = 2.0, 224, 48
@@ -37,14 +39,35 @@ TRAINING = {
     "save_strategy": "no",
     "disable_tqdm": True,
 }
+THREE_LOSSES = {"loss_weights": "lm=1,itc=0.5,itm=0.5"}
+LM_ALONE = {"loss_weights": "lm=1"}
+FEW_IMAGES = 120  # 15 of our steps, so that a run comes back to its images
 
 
-class StopAtCider(TrainerCallback):
-    def __init__(self):
+class Run(TrainerCallback):
+    """Stops training at the goal, and notes where the time went."""
+
+    def __init__(self, side):
         self.ciders, self.evaluating = {}, 0.0
+        callbacks = [*transformers.trainer.DEFAULT_CALLBACKS, self]
+        frozen_vision.forget_features()
+        gc.collect()
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            patch("transformers.trainer.DEFAULT_CALLBACKS", callbacks),
+        ):
+            start = now()
+            self.ciders[0] = side(folder)
+            self.seconds = now() - start
+        self.steps = max(self.ciders)
+        assert self.ciders[self.steps] >= CIDER, self.ciders
+
+    def on_train_begin(self, *_, **__):
+        self._began = now()
 
     def on_step_end(self, *_, **__):
         self._step_ended = now()
+        self.training = self._step_ended - self._began - self.evaluating
 
     def on_evaluate(self, args, state, control, metrics, **_):
         self.ciders[state.global_step] = metrics["eval_cider"]
@@ -52,52 +75,55 @@ class StopAtCider(TrainerCallback):
         control.should_training_stop |= metrics["eval_cider"] >= CIDER
 
     def __str__(self):
-        step, cider = max(self.ciders.items())
-        return f"{cider:.2f} at step {step}, {self.evaluating:.0f} s of evaluations in training"
+        ciders = " ".join(f"{cider:.2f}" for _, cider in sorted(self.ciders.items()))
+        return (
+            f"{self.seconds:.0f} s: {self.steps} steps of {self.training / self.steps:.2f} s, "
+            f"{self.evaluating:.0f} s of evaluations in training, CIDEr {ciders}"
+        )
 
 
 def rows(options):
-    source, seed = str(Path(options.ucm, "dataset.json")), 42 + options.seed
-    stock_seconds, stock_start, stock_stop = _timed(partial(_stock, source, seed))
-    for name, weights in {"LM alone": "lm=1", "three losses": "lm=1,itc=0.5,itm=0.5"}.items():
-        frozen_vision.forget_features()
-        seconds, start, stop = _timed(partial(_ours, source, seed, weights))
-        assert start == pytest.approx(stock_start, abs=0.1)  # bf16 changes a few captions
-        notes = f"one run; stock {stock_stop}; ours {stop}"
-        yield Row(f"Recipe to CIDEr {CIDER}, {name}", [stock_seconds], [seconds], 2.0, notes=notes)
+    """Each round has a seed of its own."""
+    source, first = str(Path(options.ucm, "dataset.json")), 42 + options.seed
+    _stock_captioner()  # so that neither side waits for the disk
+    whole = {"LM alone": LM_ALONE, "three losses": THREE_LOSSES}
+    yield from _compare(source, None, whole, range(first, first + options.rounds), target=2.0)
+    few = {f"LM alone, {FEW_IMAGES} images, no augmentation": LM_ALONE | {"augment": False}}
+    yield from _compare(source, FEW_IMAGES, few, [first], target=None)
 
 
-def _timed(run):
-    """The seconds, the starting model's CIDEr, and how training ended."""
-    stop = StopAtCider()
-    callbacks = [*transformers.trainer.DEFAULT_CALLBACKS, stop]
-    with tempfile.TemporaryDirectory() as folder, patch("transformers.trainer.DEFAULT_CALLBACKS", callbacks):
-        start = now()
-        before = run(folder)
-        seconds = now() - start
-    assert max(stop.ciders.values()) >= CIDER, stop.ciders
-    return seconds, before, stop
+def _compare(source, images, settings, seeds, target):
+    stock, ours = [], {name: [] for name in settings}
+    for seed in seeds:
+        stock.append(Run(partial(_stock, source, images, seed)))
+        for name, flags in settings.items():
+            ours[name].append(Run(partial(_ours, source, images, seed, flags)))
+            # The starting model, whose captions bf16 changes a little.
+            assert ours[name][-1].ciders[0] == pytest.approx(stock[-1].ciders[0], abs=0.1)
+    for name, runs in ours.items():
+        notes = "; ".join(f"stock {theirs}; ours {mine}" for theirs, mine in zip(stock, runs, strict=True))
+        seconds = ([run.seconds for run in side] for side in (stock, runs))
+        yield Row(f"Recipe to CIDEr {CIDER}, {name}", *seconds, target, notes=notes)
 
 
-def _ours(source, seed, weights, folder):
-    flags = TRAINING | {"dataset_name": source, "output_dir": folder, "loss_weights": weights, "seed": seed}
-    flags |= {"num_beams": 3}
-    flags |= {"image_size": SIDE, "freeze_vision": True, "max_eval_samples": VALIDATION_IMAGES}
-    caption.main([f"--{name}={value}" for name, value in flags.items()])
+def _ours(source, images, seed, flags, folder):
+    flags = TRAINING | flags | {"dataset_name": source, "output_dir": folder, "seed": seed, "num_beams": 3}
+    flags |= {"image_size": SIDE, "freeze_vision": True}
+    flags |= {"max_train_samples": images, "max_eval_samples": VALIDATION_IMAGES}
+    caption.main([f"--{name}={value}" for name, value in flags.items() if value is not None])
     return read_object(Path(folder, METRICS))["before_cider"]
 
 
-def _stock(source, seed, folder):
+def _stock(source, images, seed, folder):
     data = load_image_text(source)
-    pairs = [(one["image"], text) for one in data["train"] for text in one["captions"]]
+    pairs = [(one["image"], text) for one in sample(data["train"], images, seed) for text in one["captions"]]
     validation = sample(data["validation"], VALIDATION_IMAGES, seed)
     model, processor = _stock_captioner()
 
     def collate(batch):
-        images, texts = [Image.open(path) for path, _ in batch], [text for _, text in batch]
-        inputs = processor(images, texts, padding=True, return_tensors="pt")
-        inputs["input_ids"][:, 0] = model.config.text_config.bos_token_id
-        return {**inputs, "labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
+        opened, texts = [Image.open(path) for path, _ in batch], [text for _, text in batch]
+        inputs = processor(opened, texts, padding=True, return_tensors="pt")
+        return {**inputs, **captioning_inputs(model, inputs["input_ids"], inputs["attention_mask"])}
 
     def score():
         captions = []

@@ -18,6 +18,7 @@ from tests.benchmarks.timing import DEVICE, Row, in_turns
 MKL = "fp32 on MKL"  # as on a processor that is not AMD's
 TYPES = {"fp32": torch.float32, MKL: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 THREE, LM = ("lm", "itc", "itm"), ("lm",)
+NAMES = {THREE: "Three-loss", LM: "LM-only"}
 # By layers and losses: images, captions each, and the target in each precision.
 ON_CPU = {
     (4, THREE): [
@@ -36,41 +37,40 @@ PASSES = 3  # the backward pass does twice the arithmetic of the forward one
 
 def rows(options):
     for (layers, losses), shapes in (ON_CPU if DEVICE.type == "cpu" else _on_gpu()).items():
-        ours = full_size_blip("base", options.layers or layers, losses).to(DEVICE)
-        stock = StockBaseline(ours) if losses == THREE else as_stock(BlipForConditionalGeneration, ours)
-        stock_losses = stock.to(DEVICE).train() if losses == THREE else partial(captioning_loss, stock)
-        if options.compile:
-            compile_layers(ours)
-        checked = set()
-        for images, captions, targets in shapes:
-            batch = send_to_device(caption_batch(images, captions, options.seed), DEVICE)
-            operations = _check_same_losses(ours, stock_losses, batch)
-            sides = (stock, partial(stock_losses, batch)), (ours, partial(_our_losses, ours, batch))
-            shape = f"{options.layers or layers} layers, {images} x {captions}"
-            for precision, target in targets.items():
-                if precision == MKL and not linear.USE_ONEDNN:
-                    continue
-                dtype, work = (
-                    TYPES[precision],
-                    f"{shape}, {precision}{', only ours compiled' * options.compile}",
-                )
-                steps = [partial(_step, *side, dtype) for side in sides]
-                with patch.object(linear, "USE_ONEDNN", linear.USE_ONEDNN and precision != MKL):
-                    if precision not in checked:
-                        _check_same_gradient(ours, stock, stock_losses, dtype)
-                        checked.add(precision)
-                    times, notes = _time(steps, operations, images * captions, dtype, options)
-                yield Row(
-                    f"{'Three-loss' if losses == THREE else 'LM-only'} step, {work}",
-                    *times,
-                    target,
-                    "s",
-                    notes,
-                )
-                if target and losses == THREE and precision != MKL:
-                    saved = ([_saved_megabytes(*side, dtype)] for side in sides)
-                    most = MOST_SAVED.get((images, captions, precision))
-                    yield Row(f"Saved activations, {work}", *saved, most and 1 / most, "MB")
+        yield from _rows_of_model(options.layers or layers, losses, shapes, options)
+
+
+def _rows_of_model(layers, losses, shapes, options):
+    ours = full_size_blip("base", layers, losses).to(DEVICE)
+    stock = StockBaseline(ours) if losses == THREE else as_stock(BlipForConditionalGeneration, ours)
+    stock_losses = stock.to(DEVICE).train() if losses == THREE else partial(captioning_loss, stock)
+    if options.compile:
+        compile_layers(ours)
+    precisions = {name for *_, targets in shapes for name in targets if name != MKL or linear.USE_ONEDNN}
+    for precision in precisions:
+        with _kernels(precision):
+            _check_same_gradient(ours, stock, stock_losses, TYPES[precision])
+
+    for images, captions, targets in shapes:
+        batch = send_to_device(caption_batch(images, captions, options.seed), DEVICE)
+        operations = _check_same_losses(ours, stock_losses, batch)
+        sides = (stock, partial(stock_losses, batch)), (ours, partial(_our_losses, ours, batch))
+        for precision in filter(precisions.__contains__, targets):
+            dtype, target = TYPES[precision], targets[precision]
+            work = f"{layers} layers, {images} x {captions}, {precision}"
+            work += ", only ours compiled" * options.compile
+            steps = [partial(_step, *side, dtype) for side in sides]
+            with _kernels(precision):
+                times, notes = _time(steps, operations, images * captions, dtype, options)
+            yield Row(f"{NAMES[losses]} step, {work}", *times, target, notes=notes)
+            if target and losses == THREE and precision != MKL:
+                saved = ([_saved_megabytes(*side, dtype)] for side in sides)
+                most = MOST_SAVED.get((images, captions, precision))
+                yield Row(f"Saved activations, {work}", *saved, most and 1 / most, "MB")
+
+
+def _kernels(precision):
+    return patch.object(linear, "USE_ONEDNN", linear.USE_ONEDNN and precision != MKL)
 
 
 def _on_gpu():
@@ -130,6 +130,8 @@ def _step(model, losses_of, dtype):
 def _time(steps, operations, pairs, dtype, options):
     if DEVICE.type == "cuda" or options.compile:
         in_turns(*steps, rounds=2)
+    elif dtype != torch.float32:  # oneDNN makes its kernels at the first call of each shape
+        in_turns(*steps, rounds=1)
     times = in_turns(*steps, options.rounds)
     median, (stock_operations, our_operations) = statistics.median(times[1]), operations
     peak = options.peak_tflops * 1e12 if options.peak_tflops else best_rate(dtype)

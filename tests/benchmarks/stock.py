@@ -88,12 +88,16 @@ def as_stock(kind, ours):
     return stock.to(ours.device).train(ours.training)
 
 
-def captioning_loss(captioner, batch):
+def captioning_inputs(captioner, ids, mask):
     """`BlipForConditionalGeneration` used with care: from `[DEC]`, and not trained on the padding."""
-    ids, mask = batch["input_ids"].clone(), batch["attention_mask"]
+    ids = ids.clone()
     ids[:, 0] = captioner.config.text_config.bos_token_id
-    pixels, labels = batch["pixel_values"][batch["image_of_text"]], ids.masked_fill(mask == 0, -100)
-    return {"lm": captioner(pixels, ids, mask, labels=labels).loss}
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def captioning_loss(captioner, batch):
+    texts = captioning_inputs(captioner, batch["input_ids"], batch["attention_mask"])
+    return {"lm": captioner(batch["pixel_values"][batch["image_of_text"]], **texts).loss}
 
 
 def with_the_same_negatives(batch, seed=0):
