@@ -18,7 +18,7 @@ def attend(
     causal: bool = False,
 ) -> Tensor:
     """As `F.scaled_dot_product_attention`, on (groups, heads, tokens, width / heads), with a boolean mask."""
-    if dropout or not (queries.is_cpu and queries.dtype in UNFUSED_ON_CPU):
+    if dropout or not _is_unfused(queries):
         return F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal=causal)
     groups, heads, rows, width = queries.shape
     if causal:
@@ -30,6 +30,15 @@ def attend(
     pieces = zip(*(part.split(size) for part in parts), strict=True)
     # Joined with the heads innermost, which is how every caller goes on.
     return torch.cat([_unfused(*piece).transpose(1, 2) for piece in pieces]).transpose(1, 2)
+
+
+def for_many_looks(keys: Tensor) -> Tensor:
+    """Keys or values, laid out so that `attend` need not copy them each time."""
+    return keys.contiguous() if _is_unfused(keys) else keys
+
+
+def _is_unfused(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in UNFUSED_ON_CPU
 
 
 def _unfused(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:

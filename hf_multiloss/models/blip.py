@@ -144,7 +144,7 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
     ) -> Tensor:
         """`once` says that nothing else will look at these images. By default the losses decide."""
         if once is None:
-            once = chunks == 1 and "text_decoder" not in self.losses.parts
+            once = "text_decoder" not in self.losses.parts
         seen = images.seen_by(self.text_encoder, once)
         encode = (
             self.text_encoder if chunks == 1 else partial(checkpoint, self.text_encoder, use_reentrant=False)

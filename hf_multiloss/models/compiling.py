@@ -9,7 +9,7 @@ MOST_GRAPHS = 32  # a step calls layers in six ways, and a first pass in three m
 
 
 def compile_layers(model: nn.Module, **options: Any) -> None:
-    """In place. One graph serves equal layers and any length of text. It changes the compiler's settings."""
+    """In place. Equal layers and lengths of text share graphs. It changes the compiler's settings."""
     from torch._dynamo import config
     from torch.fx.experimental import _config as shapes
 

@@ -10,6 +10,7 @@ from transformers import BlipTextConfig, Cache
 from transformers.activations import ACT2FN
 
 from hf_multiloss.data.errors import InputError
+from hf_multiloss.models.attention import for_many_looks
 from hf_multiloss.models.linear import Linear
 from hf_multiloss.models.packing import Grid, Prefixes, Routing
 from hf_multiloss.models.text_layer import Attention, KeysAndValues, Seen, TextLayer
@@ -33,8 +34,7 @@ class EncodedImages:
         for attention in attentions:
             if attention not in self._projected:
                 keys, values = attention.keys_and_values(source.flatten(0, 1), Grid(len(source)))
-                # Or an unfused product would copy them at every look.
-                self._projected[attention] = keys.contiguous(), values.contiguous()
+                self._projected[attention] = for_many_looks(keys), for_many_looks(values)
         return [(self._projected[attention], None) for attention in attentions]
 
 

@@ -1,15 +1,15 @@
 """One BERT layer with cross-attention, on packed tokens, under the stock weight names."""
 
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 from transformers import BlipTextConfig
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_multiloss.models.attention import attend
+from hf_multiloss.models.folding import attend_folded, can_fold
 from hf_multiloss.models.linear import Linear
 from hf_multiloss.models.packing import Grid, Routing
 
@@ -18,10 +18,6 @@ KeysAndValues = tuple[Tensor, Tensor]  # each (groups, heads, columns, width / h
 # will look at, it may hold their source, (groups, columns, width), with no mask.
 Seen = tuple[KeysAndValues | Tensor, Tensor | None]
 ExtendCache = Callable[[Tensor, Tensor], KeysAndValues]
-
-# Folding does the arithmetic of projecting when an image has as many queries as a head has features. Its
-# narrow products are slower, so it is used up to this share of that.
-FOLDING_SHARE = 0.375
 
 
 class Residual(nn.Module):
@@ -49,6 +45,7 @@ class Attention(nn.Module):
         self.self["key"] = Linear(source_width, width, key_outputs=slice(None))
         self.self["value"] = Linear(source_width, width)
         self.output = Residual(config, width)
+        self.may_fold = True
 
     def keys_and_values(self, source: Tensor, grid: Grid) -> KeysAndValues:
         keys, values = self.self["key"](source), self.self["value"](source)
@@ -66,30 +63,11 @@ class Attention(nn.Module):
         dropout = self.dropout if self.training else 0.0
         if not isinstance(seen, Tensor):
             mixed = attend(queries, *seen, mask, dropout, causal)
-        elif not dropout and self._can_fold and queries.shape[2] <= FOLDING_SHARE * queries.shape[3]:
-            mixed = self._folded(queries, seen)
+        elif self.may_fold and not dropout and can_fold(queries, self.self["key"], self.self["value"]):
+            mixed = attend_folded(queries, seen, self.self["key"], self.self["value"])
         else:
             mixed = attend(queries, *self.keys_and_values(seen.flatten(0, 1), Grid(len(seen))), None, dropout)
         return self.output(grid.pack(mixed), tokens)
-
-    @property
-    def _can_fold(self) -> bool:
-        """Only a call of the module applies an adapter, or gathers a weight under ZeRO-3."""
-        layers = self.self["key"], self.self["value"]
-        return all(type(layer) is Linear and not hasattr(layer.weight, "ds_id") for layer in layers)
-
-    def _folded(self, queries: Tensor, source: Tensor) -> Tensor:
-        """Attention with no keys or values: their weights act on the queries and on the mixed source."""
-        key, value = self.get_submodule("self.key"), self.get_submodule("self.value")
-        to_keys, to_values, offsets, key_bias = (
-            cast(Tensor, weight).unflatten(0, (self.heads, -1))
-            for weight in (key.weight, value.weight, value.bias, key.bias)
-        )
-        probes = torch.einsum("ghqd,hdw->ghqw", queries * queries.shape[-1] ** -0.5, to_keys)
-        mixed = (probes.flatten(1, 2) @ source.mT).softmax(-1) @ source
-        values = torch.einsum("ghqw,hdw->ghqd", mixed.view_as(probes), to_values)
-        # The keys' bias cancels in the softmax. It stays in the graph, since DDP waits for its gradient.
-        return values + (offsets + 0 * key_bias)[:, None].to(values.dtype)
 
 
 class TextLayer(GradientCheckpointingLayer):
@@ -114,3 +92,15 @@ class TextLayer(GradientCheckpointingLayer):
         if image is not None:
             tokens = self.crossattention(tokens, routing.queries_by_image, *image)
         return self.output(self.intermediate(tokens), tokens)
+
+
+@contextmanager
+def without_folding(model: nn.Module) -> Iterator[None]:
+    attentions = [one for one in model.modules() if isinstance(one, Attention) and one.may_fold]
+    for attention in attentions:
+        attention.may_fold = False
+    try:
+        yield
+    finally:
+        for attention in attentions:
+            attention.may_fold = True

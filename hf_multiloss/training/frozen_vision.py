@@ -77,9 +77,10 @@ class FrozenVision:
 
     def _identity(self) -> tuple[Any, ...]:
         config, values = self._model.config, self._model.vision_model.state_dict().values()
-        # Of the bits, so that no change is rounded away.
-        bits = (value.float().flatten().view(torch.int32) for value in values)
-        sums = torch.stack([one.sum(dtype=torch.int32) for one in bits]).tolist()
+        # A sum of the bits rounds no change away, but wraps around where signs change.
+        flat = [value.float().flatten() for value in values]
+        bits = torch.stack([one.view(torch.int32).sum(dtype=torch.int32) for one in flat])
+        sums = bits.tolist() + torch.stack([one.sum() for one in flat]).tolist()
         pooler = getattr(config, "use_vision_pooler", None)
         return config.vision_config.to_json_string(), pooler, self._args.precision, *sums
 

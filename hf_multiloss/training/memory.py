@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.records import TextKind
 from hf_multiloss.data.sampling import Records, without_images
+from hf_multiloss.models.text_layer import without_folding
 from hf_multiloss.objective.gram import SKETCH_SIZE
 from hf_multiloss.objective.processes import from_all_processes
 from hf_multiloss.objective.stand_ins import leaving_no_trace
@@ -76,7 +77,8 @@ def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpoi
     try:
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-        with leaving_no_trace(model), PeakMemory() as memory:
+        # One longer text would end folding for its whole batch.
+        with leaving_no_trace(model), without_folding(model), PeakMemory() as memory:
             model.losses.start_step(model)  # so that a teacher counts
             with autocast(model.device, precision):
                 loss = model.train()(**send_to_device(batch, model.device), place=place).loss

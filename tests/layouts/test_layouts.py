@@ -46,9 +46,11 @@ LAYOUTS += [
     {"processes": 2, "zero": 2, "rounds": 3, "freeze_vision": True, "augment": False},
     {"processes": 2, "zero": 0, "rounds": 3, "loss_weights": "lm=1,itm=1", "dataloader_num_workers": 1},
 ]
-# At this width some micro-batches fold their cross-attention and others do not. Under ZeRO-3 none may.
-FOLDING = {"processes": 2, "rounds": 3, "width": 96, "loss_weights": "lm=1"}
-LAYOUTS += [FOLDING | {"zero": zero, "ddp_find_unused_parameters": False} for zero in (0, 2, 3)]
+# At this width some micro-batches are short enough to fold their cross-attention, and others are not.
+LAYOUTS += [
+    {"processes": processes, "zero": zero, "rounds": 6 // processes, "width": 96, "loss_weights": "lm=1"}
+    for processes, zero in [(1, 2), (1, 3), (2, 2)]
+]
 LAYOUTS += [
     {"task": "retrieval", "processes": 2, "zero": 3, "rounds": 3},
     {"task": "retrieval", "processes": 2, "zero": 3, "rounds": 1, "use_peft": True, "freeze_vision": True},

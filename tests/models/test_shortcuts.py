@@ -9,7 +9,7 @@ from transformers import BlipForConditionalGeneration
 
 from hf_multiloss import ImageTextCollator, LanguageModelingLoss, MatchingLoss
 from hf_multiloss.data.scenes import WORDS
-from hf_multiloss.models import text_layer
+from hf_multiloss.models import folding
 from tests.benchmarks.stock import as_stock, captioning_loss
 from tests.tiny import gradients, questions, records, shaken, tiny
 
@@ -40,7 +40,7 @@ def rows_through(module):
 @pytest.mark.parametrize("share", [NEVER, ALWAYS])
 @pytest.mark.parametrize("seed", range(6))
 def test_the_loss_and_every_gradient_are_stocks(seed, share, monkeypatch):
-    monkeypatch.setattr(text_layer, "FOLDING_SHARE", share)
+    monkeypatch.setattr(folding, "FOLDING_SHARE", share)
     model, processor = with_loss(LanguageModelingLoss(), seed=seed)
     stock, batch = as_stock(BlipForConditionalGeneration, model), ImageTextCollator(processor)(alike(seed))
     projected = rows_through(model.text_decoder.bert.layers[0].crossattention.self["key"])
@@ -79,7 +79,7 @@ def test_folding_in_the_encoder_gives_the_gradient_of_projecting(task, monkeypat
     batch, found = ImageTextCollator(processor)(data), []
     projected = rows_through(model.text_encoder.layers[0].crossattention.self["value"])
     for share in (NEVER, ALWAYS):
-        monkeypatch.setattr(text_layer, "FOLDING_SHARE", share)
+        monkeypatch.setattr(folding, "FOLDING_SHARE", share)
         model.zero_grad()
         torch.manual_seed(0)
         model(**batch).loss.backward()
@@ -96,8 +96,26 @@ def test_folding_bypasses_no_adapter_and_no_dropout(obstacle, monkeypatch):
         model = get_peft_model(model, LoraConfig(target_modules=[obstacle], init_lora_weights=False))
     batch, found = ImageTextCollator(processor)(records(3)), []
     for share in (NEVER, ALWAYS):
-        monkeypatch.setattr(text_layer, "FOLDING_SHARE", share)
+        monkeypatch.setattr(folding, "FOLDING_SHARE", share)
         torch.manual_seed(0)
         found.append(model(**batch).loss)
 
     assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_folding_in_half_precision_is_near_projecting_in_fp32(dtype, checkpointing, monkeypatch):
+    model, processor = with_loss(LanguageModelingLoss())
+    batch, found = ImageTextCollator(processor)(records(4)), []
+    for share in (NEVER, ALWAYS):
+        monkeypatch.setattr(folding, "FOLDING_SHARE", share)
+        with torch.autocast("cpu", dtype, enabled=share == ALWAYS):
+            loss = model.train()(**batch).loss
+        loss.backward()
+        found.append(torch.cat([one.flatten() for one in gradients(model).values()]))
+        model.zero_grad()
+        if checkpointing:
+            model.activation_checkpointing_enable()
+
+    assert torch.dist(*found) < 5 * torch.finfo(dtype).eps * found[0].norm()

@@ -68,6 +68,8 @@ def test_a_later_run_reuses_features_only_of_the_same_tower_and_precision(tmp_pa
     model, processor = tiny()
     model.vision_model.post_layernorm.weight.data[0] += 2**-23  # the last bit of 1
     assert run(tmp_path, (model, processor))[1] == 12 + TRIAL
+    model.vision_model.post_layernorm.weight.data.neg_()
+    assert run(tmp_path, (model, processor), overwrite_output_dir=True)[1] == 12 + TRIAL
 
 
 class Thaw(TrainerCallback):
