@@ -79,9 +79,8 @@ class Prefixes:
     def of(cls, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, images: int) -> "Prefixes":
         """For right-padded texts. A causal token never looks as far as the padding, so needs no mask."""
         table = torch.cat([image_of_text[:, None], input_ids.where(mask, -1)], 1)
-        rows, row_of_text = table.unique(
-            dim=0, return_inverse=True
-        )  # sorted, so like beginnings are adjacent
+        # Sorted, so that like beginnings are adjacent.
+        rows, row_of_text = table.unique(dim=0, return_inverse=True)
         has_parted = F.pad(rows.diff(dim=0) != 0, (0, 0, 1, 0), value=True).cumsum(1) > 0
         ids = rows[:, 1:]
         is_new = has_parted[:, 1:] & (ids >= 0)
