@@ -28,11 +28,12 @@ class EncodedImages:
 
         With `once`, for a single pass, nothing is kept, and each layer looks in the cheapest way.
         """
-        attentions, source = [layer.crossattention for layer in tower.layers], _as_autocast(self.states)
+        attentions = [layer.crossattention for layer in tower.layers]
         if once:
-            return [(source, None)] * len(attentions)
-        for attention in attentions:
-            if attention not in self._projected:
+            return [(_as_autocast(self.states), None)] * len(attentions)
+        if missing := [attention for attention in attentions if attention not in self._projected]:
+            source = _as_autocast(self.states)
+            for attention in missing:
                 keys, values = attention.keys_and_values(source.flatten(0, 1), Grid(len(source)))
                 self._projected[attention] = for_many_looks(keys), for_many_looks(values)
         return [(self._projected[attention], None) for attention in attentions]
