@@ -24,7 +24,7 @@ from transformers import (
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from hf_multiloss.data.errors import InputError
-from hf_multiloss.models.opening import check_nothing_is_missing, opening
+from hf_multiloss.models.opening import NO_HUB_CODE, check_nothing_is_missing, opening
 
 Backbone = str | os.PathLike | PreTrainedModel
 
@@ -43,7 +43,7 @@ def open_backbone(source: Backbone, role: str, keep_dropout: bool) -> tuple[Any,
             _remove_randomness(config)
         only_encoder = role == "text" and type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING  # T5's, for one
         model, report = (AutoModelForTextEncoding if only_encoder else AutoModel).from_pretrained(
-            source, config=config, dtype=torch.float32, output_loading_info=True
+            source, config=config, dtype=torch.float32, output_loading_info=True, **NO_HUB_CODE
         )
     # A checkpoint made for classification, such as ViT's, has no pooler.
     poolers = {name for name in report["missing_keys"] if name.startswith("pooler")}

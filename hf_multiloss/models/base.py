@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.sampling import without_images
 from hf_multiloss.models.linear import Linear
-from hf_multiloss.models.opening import check_nothing_is_missing, hub_name, model_type, opening
+from hf_multiloss.models.opening import NO_HUB_CODE, check_nothing_is_missing, hub_name, model_type, opening
 from hf_multiloss.models.text import EncodedImages
 from hf_multiloss.objective.gradients import with_gradient_of
 from hf_multiloss.objective.loss import EMBEDDING_PARTS, Loss
@@ -58,6 +58,7 @@ class MultiLossModel(PreTrainedModel):
             raise InputError(f'"{name}" holds {found}, not {cls.title}. {cls.opening_advice}')
         if "torch_dtype" not in options:
             options.setdefault("dtype", torch.float32)  # AdamW on fp16 weights gives NaN
+        options = NO_HUB_CODE | options
         wants_report = options.pop("output_loading_info", False)
         load: Any = partial(super().from_pretrained, name, *args, output_loading_info=True)
         with opening("weights", name, cls.opening_advice):

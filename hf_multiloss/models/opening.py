@@ -13,6 +13,9 @@ from transformers import AutoProcessor, PreTrainedConfig
 from hf_multiloss.data.errors import InputError
 
 LOCATING_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+# Otherwise `transformers` downloads kernels from the Hub and runs them: by default on a GPU, and on any
+# device if the checkpoint's config names one.
+NO_HUB_CODE = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
 ADVICE = "Give the folder or Hub name of a BLIP checkpoint, such as Salesforce/blip-image-captioning-large."
 
 
