@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hf_multiloss.data.collator import ImageTextCollator as ImageTextCollator
-    from hf_multiloss.data.errors import InputError as InputError
-    from hf_multiloss.data.errors import TrainingStopped as TrainingStopped
-    from hf_multiloss.data.loading import load_image_text as load_image_text
-    from hf_multiloss.evaluation.caption_metrics import CaptionMetrics as CaptionMetrics
+    from hf_multiloss.common.errors import InputError as InputError
+    from hf_multiloss.common.errors import TrainingStopped as TrainingStopped
+    from hf_multiloss.data.batches.collator import ImageTextCollator as ImageTextCollator
+    from hf_multiloss.data.load import load_image_text as load_image_text
+    from hf_multiloss.evaluation.metrics.evaluate_api import CaptionMetrics as CaptionMetrics
     from hf_multiloss.inference.predictor import Predictor as Predictor
     from hf_multiloss.losses.classification import ClassificationLoss as ClassificationLoss
     from hf_multiloss.losses.concept_alignment import ConceptAlignmentLoss as ConceptAlignmentLoss
@@ -20,29 +20,29 @@ if TYPE_CHECKING:
     from hf_multiloss.models.dual_encoder import DualEncoder as DualEncoder
     from hf_multiloss.objective.features import Features as Features
     from hf_multiloss.objective.loss import Loss as Loss
-    from hf_multiloss.training.arguments import MultiLossArguments as MultiLossArguments
+    from hf_multiloss.training.arguments.arguments import MultiLossArguments as MultiLossArguments
     from hf_multiloss.training.trainer import MultiLossTrainer as MultiLossTrainer
 
 # Imported on first use: `--help` should not wait for torch, nor the trainer need `datasets` or `evaluate`.
 _MODULES = {
-    "CaptionMetrics": "evaluation.caption_metrics",
+    "CaptionMetrics": "evaluation.metrics.evaluate_api",
     "ClassificationLoss": "losses.classification",
     "ConceptAlignmentLoss": "losses.concept_alignment",
     "ContrastiveLoss": "losses.contrastive",
     "DualEncoder": "models.dual_encoder",
     "Features": "objective.features",
-    "ImageTextCollator": "data.collator",
-    "InputError": "data.errors",
+    "ImageTextCollator": "data.batches.collator",
+    "InputError": "common.errors",
     "LanguageModelingLoss": "losses.language_modeling",
     "Loss": "objective.loss",
     "MatchingLoss": "losses.matching",
-    "MultiLossArguments": "training.arguments",
+    "MultiLossArguments": "training.arguments.arguments",
     "MultiLossBlip": "models.blip",
     "MultiLossTrainer": "training.trainer",
     "Predictor": "inference.predictor",
     "SigmoidLoss": "losses.sigmoid",
-    "TrainingStopped": "data.errors",
-    "load_image_text": "data.loading",
+    "TrainingStopped": "common.errors",
+    "load_image_text": "data.load",
 }
 __all__ = list(_MODULES)
 

@@ -11,7 +11,7 @@ from importlib import import_module
 
 from hf_multiloss.ablation.runs import Ablation
 from hf_multiloss.ablation.table import METRICS
-from hf_multiloss.data.errors import exit_on_input_error
+from hf_multiloss.common.errors import exit_on_input_error
 
 
 @exit_on_input_error()

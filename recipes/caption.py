@@ -5,11 +5,13 @@ accelerate launch recipes/caption.py --dataset_name my-photos/  # your own image
 """
 
 from hf_multiloss import MultiLossTrainer
-from hf_multiloss.data.errors import exit_on_input_error
-from hf_multiloss.training.command_line import parse_flags
-from hf_multiloss.training.inputs import DEMO_TRAINING, load_blip, load_splits
-from hf_multiloss.training.presets import choose_losses
-from hf_multiloss.training.results import report_results, say_what_comes_next
+from hf_multiloss.common.errors import exit_on_input_error
+from hf_multiloss.experiment.data import load_splits
+from hf_multiloss.experiment.demo.settings import DEMO_TRAINING
+from hf_multiloss.experiment.flags import parse_flags
+from hf_multiloss.experiment.models import load_blip
+from hf_multiloss.experiment.results import report_results, say_what_comes_next
+from hf_multiloss.training.plan.losses import choose_losses
 
 DEFAULT_MODEL = "Salesforce/blip-image-captioning-large"
 DEMO_DEFAULTS = DEMO_TRAINING | {"num_train_epochs": 5}

@@ -5,12 +5,14 @@ accelerate launch recipes/dual_encoder.py --dataset_name my-photos/  # your own 
 """
 
 from hf_multiloss import MultiLossTrainer
-from hf_multiloss.data.errors import exit_on_input_error
-from hf_multiloss.models.dual_encoder import DEFAULT_TEXT
-from hf_multiloss.training.command_line import parse_flags
-from hf_multiloss.training.inputs import DEMO_TRAINING, load_dual_encoder, load_splits
-from hf_multiloss.training.presets import choose_losses
-from hf_multiloss.training.results import report_results, say_what_comes_next
+from hf_multiloss.common.errors import exit_on_input_error
+from hf_multiloss.experiment.data import load_splits
+from hf_multiloss.experiment.demo.settings import DEMO_TRAINING
+from hf_multiloss.experiment.flags import parse_flags
+from hf_multiloss.experiment.models import load_dual_encoder
+from hf_multiloss.experiment.results import report_results, say_what_comes_next
+from hf_multiloss.models.backbones import DEFAULT_TEXT
+from hf_multiloss.training.plan.losses import choose_losses
 
 DEMO_DEFAULTS = DEMO_TRAINING | {"num_train_epochs": 5, "head_warmup_steps": 0}
 

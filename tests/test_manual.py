@@ -11,7 +11,7 @@ import pytest
 from transformers import BlipForConditionalGeneration
 
 from hf_multiloss import cli
-from hf_multiloss.data.scenes import write_scenes
+from hf_multiloss.experiment.demo.scenes import write_scenes
 from recipes import ablation, caption
 from tests.benchmarks import growth, speed
 from tests.tiny import tiny

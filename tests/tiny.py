@@ -11,8 +11,8 @@ from hf_multiloss import (
     MultiLossArguments,
     MultiLossTrainer,
 )
-from hf_multiloss.data import scenes
-from hf_multiloss.models.scratch import tiny_blip, tiny_dual_encoder
+from hf_multiloss.experiment.demo import scenes
+from hf_multiloss.experiment.demo.models import tiny_blip, tiny_dual_encoder
 
 
 def tiny(seed=0, width=32, dropout=0.0):

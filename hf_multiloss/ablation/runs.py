@@ -9,15 +9,16 @@ from typing import Any
 
 from hf_multiloss.ablation.settings import Setting, choose_settings
 from hf_multiloss.ablation.table import table
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.objective.processes import from_all_processes
-from hf_multiloss.reporting import files
+from hf_multiloss.common import run_files, staging
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.common.staging import write_whole
+from hf_multiloss.experiment.flags import given_flags, parse_flags
 from hf_multiloss.reporting.report import write_report
-from hf_multiloss.training import run_folder, staging
-from hf_multiloss.training.command_line import given_flags, parse_flags
-from hf_multiloss.training.frozen_vision import forget_features
-from hf_multiloss.training.presets import choose_losses
-from hf_multiloss.training.weight_schedule import check_scheduled
+from hf_multiloss.training.arguments.weight_syntax import check_scheduled
+from hf_multiloss.training.checkpoints import run_folder
+from hf_multiloss.training.plan.losses import choose_losses
+from hf_multiloss.training.step.feature_cache import forget_features
 
 TABLE, COMPARISON, RECORD = "table.md", "comparison.html", "ablation_run.json"
 REFUSED = {
@@ -67,7 +68,7 @@ class Ablation:
         if self._args.process_index == 0:
             results = {one.name: [self._results(one, seed) for seed in self._seeds] for one in self._settings}
             text = table(results, metrics, self._seeds)
-            files.write_whole(self._folder / TABLE, text)
+            write_whole(self._folder / TABLE, text)
             print(f"\n{text}\nThe table is in {self._folder / TABLE}")
             runs = [self._folder_of(setting, self._seeds[0]) for setting in self._settings]
             if write_report(runs, self._folder / COMPARISON):
@@ -75,7 +76,7 @@ class Ablation:
 
     def _run(self, recipe: Callable[[list[str]], Any], setting: Setting, seed: int) -> None:
         args, folder = self._args, self._folder_of(setting, seed)
-        found = (folder / files.METRICS).exists(), run_folder.last_checkpoint(folder) is not None
+        found = (folder / run_files.METRICS).exists(), run_folder.last_checkpoint(folder) is not None
         is_done, resumes = from_all_processes(found)[0]
         args.say(f"\n=== {setting.name}, seed {seed}{': finished already' * is_done}")
         if is_done:
@@ -83,10 +84,10 @@ class Ablation:
         if args.process_index == 0:
             folder.mkdir(parents=True, exist_ok=True)
             record = {"format": 1, "trained_with": self._identities[setting], "resumed": resumes}
-            files.write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
+            write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
         start = "--resume_from_checkpoint=true" if resumes else "--overwrite_output_dir"
         recipe([*self._flags, *setting.flags, f"--seed={seed}", f"--output_dir={folder}", start])
-        for checkpoint in files.checkpoints(folder) if args.process_index == 0 else ():
+        for checkpoint in run_files.checkpoints(folder) if args.process_index == 0 else ():
             staging.remove(checkpoint)  # with them, a dozen runs of the large model would fill 150 GB
 
     def _identify(self, setting: Setting) -> dict[str, str]:
@@ -104,9 +105,9 @@ class Ablation:
 
     def _check_nothing_has_changed(self, setting: Setting, seed: int) -> None:
         folder, now = self._folder_of(setting, seed), self._identities[setting]
-        has_progress = (folder / files.METRICS).exists() or files.checkpoints(folder)
+        has_progress = (folder / run_files.METRICS).exists() or run_files.checkpoints(folder)
         if has_progress and not self._args.overwrite_output_dir:
-            then = files.read_object(folder / RECORD).get("trained_with", {})
+            then = run_files.read_object(folder / RECORD).get("trained_with", {})
             if differing := sorted(name for name in then | now if then.get(name) != now.get(name)):
                 raise InputError(
                     f'"{folder}" was trained with another {differing[0]}. Choose another --output_dir, or '
@@ -115,8 +116,8 @@ class Ablation:
 
     def _results(self, setting: Setting, seed: int) -> dict[str, float]:
         folder = self._folder_of(setting, seed)
-        results = files.read_object(folder / files.METRICS)
-        if files.read_object(folder / RECORD).get("resumed"):  # it timed only its last part
+        results = run_files.read_object(folder / run_files.METRICS)
+        if run_files.read_object(folder / RECORD).get("resumed"):  # it timed only its last part
             results.pop("train_runtime", None)
         return results
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.training.presets import parse_weights
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.training.arguments.weight_syntax import parse_weights
 
 ALL, WITHOUT = "all", "no-"
 LONGEST_FOLDER_NAME = 100

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.reporting.scores import shown_names
 
 Results = Sequence[Mapping[str, float]]  # a run's `all_results.json` for each seed

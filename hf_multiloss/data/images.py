@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.folders import files_under
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.folders import files_under
 
 ImageSource = str | os.PathLike[str] | Image.Image | dict[str, Any]
 

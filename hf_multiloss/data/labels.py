@@ -5,21 +5,22 @@ import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from datasets import Dataset
 
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.folders import user_path
+from hf_multiloss.data.arrow import each_row, with_columns
 from hf_multiloss.data.cells import as_category, as_text
-from hf_multiloss.data.columns import NAMES, columns_like, only_column
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.folders import user_path
-from hf_multiloss.data.locating import portable_names
+from hf_multiloss.data.formats.tables import read_table
+from hf_multiloss.data.layouts.columns import NAMES, columns_like, header_score, only_column
 from hf_multiloss.data.options import DataOptions
+from hf_multiloss.data.records import has_image_paths
 from hf_multiloss.data.rows import FAULT, Row, refuse
-from hf_multiloss.data.splits import has_image_paths
-from hf_multiloss.data.storage import each_row, with_columns
-from hf_multiloss.data.tables import read_table
+from hf_multiloss.data.sources.image_files import portable_names
 
 
 class _Image(NamedTuple):
@@ -55,7 +56,7 @@ def add_labels(data: Mapping[str, Dataset], file: str | os.PathLike[str]) -> dic
 
 
 def _read_labels(file: Path) -> Iterator[Row]:
-    names, rows = read_table(file, DataOptions())
+    names, rows = read_table(file, partial(header_score, options=DataOptions()))
     image = only_column(file, "image", columns_like((*NAMES["image"], "imageid"), names), names, flag=False)
     label = only_column(file, "label", columns_like(NAMES["label"], names), names, flag=False)
     for place, cells in rows:

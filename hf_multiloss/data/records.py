@@ -1,11 +1,11 @@
-"""The texts and the label of a record, checked."""
+"""Records: their texts and labels, checked, and sets of them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 
 Record = Mapping[str, Any]
 TextKind = Literal["captions", "questions"]
@@ -97,3 +97,24 @@ def _malformed(record: Record, kind: TextKind, found: object) -> InputError:
     return InputError(
         f'The record of {name_of(record)} has "{kind}": {found!r:.200}. A record looks like {EXAMPLES[kind]}.'
     )
+
+
+class Records(Protocol):
+    """A list of records, a `datasets.Dataset`, or anything else with a length and an index."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Record: ...
+
+
+def without_images(records: Records) -> Iterator[Record]:
+    """All records in order, sparing a `datasets.Dataset` the work of reading each image."""
+    dataset: Any = records
+    # A transform may need the image.
+    if "image" in getattr(dataset, "column_names", ()) and dataset.format["type"] != "custom":
+        return iter(dataset if has_image_paths(dataset) else dataset.remove_columns("image"))
+    return (records[index] for index in range(len(records)))
+
+
+def has_image_paths(records: Any) -> bool:
+    return getattr(records.features.get("image"), "dtype", None) in ("string", "large_string")

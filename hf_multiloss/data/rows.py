@@ -1,15 +1,15 @@
 """What every layout is read into, and how rows become one record per image."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hf_multiloss.data.cells import as_text, fault_of
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.questions import StatedQuestion
+from hf_multiloss.common.errors import InputError, counted, listing
+from hf_multiloss.data.cells import as_category, as_text, fault_of
+from hf_multiloss.data.records import tally
 from hf_multiloss.data.splits import split_called
 
-MAX_LISTED = 10
 FAULT = "__fault__"  # The cell in which a reader says why it could not take a row apart.
 # Beside a record's texts, the place of each. Only the check sees them.
 PLACES = {"captions": "caption_places", "questions": "question_places"}
@@ -26,6 +26,41 @@ class NoColumnError(NotAnnotationsError):
 
 class NoAnswersError(NoColumnError):
     """Questions without answers, as benchmarks publish their test sets."""
+
+
+class StatedQuestion(NamedTuple):
+    text: object
+    answers: Sequence[object]  # With repeats.
+    weights: Sequence[object] = ()
+    answer_type: object = None
+    votes: object = None  # Of a saved record, whose weights are shares already.
+
+    def faults(self) -> list[str]:
+        faults = [fault_of(self.text, "question")]
+        faults += [fault_of(answer, "answer") for answer in self.answers or [None]]
+        if self.weights and len(self.weights) != len(self.answers):
+            faults.append(f"{len(self.weights)} weight(s) beside {len(self.answers)} answer(s)")
+        if not all(map(_is_positive, self.weights)):
+            faults.append(f"weights that are not all positive numbers ({as_text(self.weights):.60})")
+        return list(dict.fromkeys(filter(None, faults)))
+
+    def for_record(self) -> dict[str, Any]:
+        """The record's form of a question without faults: distinct answers, by falling share."""
+        weights = [float(as_text(weight)) for weight in self.weights] or [1.0] * len(self.answers)
+        totals, total = tally(map(as_text, self.answers), weights), sum(weights)
+        are_counts = all(weight.is_integer() for weight in weights) and total < 2**63
+        votes = int(total) if are_counts else len(weights)
+        if (stated := as_text(self.votes)).isdecimal() and len(stated) < 19:
+            votes = int(stated)
+        if math.isclose(total, 1):
+            total = 1  # Shares stay as they were saved, to the last digit.
+        return {
+            "question": as_text(self.text),
+            "answers": list(totals),
+            "weights": [weight / total for weight in totals.values()],
+            "votes": votes,
+            "answer_type": as_category(self.answer_type).lower(),
+        }
 
 
 class Row(NamedTuple):
@@ -124,14 +159,8 @@ def describe(source: object, problems: Sequence[str]) -> str:
     return f"{source} has {counted(len(problems), 'problem')}:\n{listing(problems)}"
 
 
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-def listing(items: Iterable[object], most: int | None = MAX_LISTED) -> str:
-    """The first few items, one a line, and a count of the rest."""
-    items = list(items)
-    lines = [f"  {item}" for item in items[:most]]
-    if len(items) > len(lines):
-        lines.append(f"  ... and {len(items) - len(lines):,} more")
-    return "\n".join(lines)
+def _is_positive(weight: object) -> bool:
+    try:
+        return 0 < float(as_text(weight)) < math.inf
+    except ValueError:
+        return False

@@ -7,7 +7,8 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.records import has_image_paths
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -58,10 +59,6 @@ def sample(records: Dataset, limit: int | None, seed: int) -> Dataset:
     if limit < 1:
         raise InputError(f"A sample limit of {limit} leaves no records. Give 1 or more, or no limit.")
     return _select(records, random.Random(seed).sample(range(len(records)), limit))
-
-
-def has_image_paths(records: Dataset) -> bool:
-    return getattr(records.features.get("image"), "dtype", None) in ("string", "large_string")
 
 
 def _image_keys(records: Dataset) -> Sequence[Hashable]:

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from hf_multiloss.data.chunks import batches_of
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.chunks import batches_of
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.batches.pixels import load_pixels
 from hf_multiloss.data.images import ImageSource
-from hf_multiloss.data.pixels import load_pixels
-from hf_multiloss.inference import scoring
-from hf_multiloss.inference.answering import Answerer
-from hf_multiloss.inference.generation import Prediction, write_captions
-from hf_multiloss.inference.inputs import Images, Texts, each_image, each_text, pair_up
+from hf_multiloss.inference import embeddings
+from hf_multiloss.inference.answers import Answerer
+from hf_multiloss.inference.captions import Prediction, write_captions
+from hf_multiloss.inference.pairs import Images, Texts, each_image, each_text, pair_up
 from hf_multiloss.losses.similarity import saved_temperature
-from hf_multiloss.models.base import PROJECTIONS
-from hf_multiloss.models.loading import load_any_model
-from hf_multiloss.models.opening import load_processor
-from hf_multiloss.models.text import EncodedImages
+from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
+from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.models.dual_encoder import DualEncoder, DualEncoderConfig
+from hf_multiloss.models.layers.text import EncodedImages
+from hf_multiloss.models.pretrained import load_processor, model_type
 
 BATCH_SIZE = 8
 
@@ -97,10 +98,10 @@ class Predictor:
             probabilities: list[Any] = [None] * len(ids)
             similarities = probabilities
             if has_head:
-                probabilities = scoring.match_log_odds(model, encoded, ids, rows).sigmoid().tolist()
+                probabilities = embeddings.match_log_odds(model, encoded, ids, rows).sigmoid().tolist()
             if has_embeddings:
-                image_embeds = scoring.embed_images(model, encoded)[rows.cpu()]
-                similarities = (image_embeds * scoring.embed_texts(model, ids)).sum(1).tolist()
+                image_embeds = embeddings.embed_images(model, encoded)[rows.cpu()]
+                similarities = (image_embeds * embeddings.embed_texts(model, ids)).sum(1).tolist()
             return list(map(Match, probabilities, similarities))
 
         return self._for_pairs(images, texts, batch_size, score)
@@ -109,13 +110,13 @@ class Predictor:
         """(images, dim), of unit length, on the CPU."""
         empty = self._no_embeddings()
         batches = self._encode(images, batch_size)
-        return torch.cat([empty, *(scoring.embed_images(self.model, encoded) for encoded in batches)])
+        return torch.cat([empty, *(embeddings.embed_images(self.model, encoded) for encoded in batches)])
 
     def embed_texts(self, texts: Texts) -> Tensor:
         """(texts, dim), of unit length, on the CPU."""
         empty = self._no_embeddings()
-        ids = scoring.texts_to_ids(self.model, self.processor, each_text(texts))
-        return scoring.embed_texts(self.model.eval(), ids) if ids else empty
+        ids = embeddings.texts_to_ids(self.model, self.processor, each_text(texts))
+        return embeddings.embed_texts(self.model.eval(), ids) if ids else empty
 
     def search(
         self, images: Images, query: str, top_k: int = 10, rerank: int = 0, batch_size: int = BATCH_SIZE
@@ -134,9 +135,9 @@ class Predictor:
         scores, best = scores[:count], [sources[index] for index in order[:count].tolist()]
         if rerank and best:
             log_odds = self._for_pairs(
-                best, query, batch_size, lambda *pairs: scoring.match_log_odds(self.model, *pairs)
+                best, query, batch_size, lambda *pairs: embeddings.match_log_odds(self.model, *pairs)
             )
-            scores = scoring.reranking_score(torch.stack(log_odds), scores)
+            scores = embeddings.reranking_score(torch.stack(log_odds), scores)
         return sorted(map(Hit, best, scores.tolist()), key=lambda hit: -hit.score)[:top_k]
 
     @torch.no_grad()
@@ -154,14 +155,16 @@ class Predictor:
             logits = (model.class_logits(encoded) for encoded in self._encode(images, batch_size))
         else:
             names = list(dict.fromkeys(each_text(classes)))
-            distinct = set(map(tuple, scoring.texts_to_ids(model, self.processor, names)))
+            distinct = set(map(tuple, embeddings.texts_to_ids(model, self.processor, names)))
             if len(distinct) < max(2, len(names)):
                 raise InputError(
                     f"The classes are {names}. Give two or more that the tokenizer tells apart: it may "
                     "ignore case, and turns what it does not know into [UNK]."
                 )
             texts = self.embed_texts(names) / saved_temperature(model.losses.state_dict())
-            logits = (scoring.embed_images(model, one) @ texts.T for one in self._encode(images, batch_size))
+            logits = (
+                embeddings.embed_images(model, one) @ texts.T for one in self._encode(images, batch_size)
+            )
         best = (row.float().softmax(0).max(0) for batch in logits for row in batch)
         return [Prediction(names[int(index)], float(probability)) for probability, index in best]
 
@@ -178,7 +181,7 @@ class Predictor:
     ) -> list[T]:
         """`predict` gets a batch of encoded images, their texts' ids, and each text's image row."""
         distinct, texts = pair_up(images, texts)
-        ids = scoring.texts_to_ids(self.model, self.processor, texts)
+        ids = embeddings.texts_to_ids(self.model, self.processor, texts)
         results: dict[int, T] = {}
         for batch in batches_of(distinct, batch_size):
             [encoded] = self._encode([one.image for one in batch], batch_size)
@@ -197,3 +200,8 @@ class Predictor:
             raise InputError(
                 f"This {self.model.task} model cannot {ability}. Use or train one that has the loss for it."
             )
+
+
+def load_any_model(name: str | os.PathLike) -> MultiLossModel:
+    is_dual = model_type(name, {}) == DualEncoderConfig.model_type
+    return (DualEncoder if is_dual else MultiLossBlip).from_pretrained(name)

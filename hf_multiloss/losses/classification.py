@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.label_keys import NO_LABEL
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.batches.ids import NO_LABEL
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import Loss, check_share
 

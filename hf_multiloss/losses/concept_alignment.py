@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.keys import stable_key
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.keys import stable_key
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import Loss
 

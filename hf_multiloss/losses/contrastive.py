@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.losses.info_nce import Positives, Softmax, softmax_both_ways
 from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.objective.features import Features

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.objective.autograd import with_gradient_of
 from hf_multiloss.objective.features import Features
-from hf_multiloss.objective.gradients import with_gradient_of
 from hf_multiloss.objective.loss import Loss
 
 LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 0.001, 0.5

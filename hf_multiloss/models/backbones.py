@@ -23,8 +23,8 @@ from transformers import (
 # From its own module: in transformers 5.17 the top-level name demands torchvision, which it does not need.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.models.opening import NO_HUB_CODE, check_nothing_is_missing, opening
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.models.pretrained import NO_HUB_CODE, check_nothing_is_missing, opening
 
 Backbone = str | os.PathLike | PreTrainedModel
 

@@ -10,12 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.sampling import without_images
-from hf_multiloss.models.linear import Linear
-from hf_multiloss.models.opening import NO_HUB_CODE, check_nothing_is_missing, hub_name, model_type, opening
-from hf_multiloss.models.text import EncodedImages
-from hf_multiloss.objective.gradients import with_gradient_of
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.records import without_images
+from hf_multiloss.models.layers.linear import Linear
+from hf_multiloss.models.layers.text import EncodedImages
+from hf_multiloss.models.pretrained import (
+    NO_HUB_CODE,
+    check_nothing_is_missing,
+    hub_name,
+    model_type,
+    opening,
+)
+from hf_multiloss.objective.autograd import with_gradient_of
 from hf_multiloss.objective.loss import EMBEDDING_PARTS, Loss
 from hf_multiloss.objective.objective import MultiLossOutput, Objective
 from hf_multiloss.objective.step import Place

@@ -12,7 +12,7 @@ from transformers import BlipConfig, GenerationMixin
 from transformers import initialization as init
 from transformers.image_utils import SizeDict
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.models.base import HEADS, MultiLossModel
 from hf_multiloss.models.config import (
     ANSWERER,
@@ -22,12 +22,11 @@ from hf_multiloss.models.config import (
     RETRIEVER,
     MultiLossConfig,
 )
-from hf_multiloss.models.opening import ADVICE
-from hf_multiloss.models.search import TextSearch
-from hf_multiloss.models.sharing import aliases
-from hf_multiloss.models.text import EncodedImages, TextDecoder, TextTower, VocabularyHead
-from hf_multiloss.models.text_layer import Seen
-from hf_multiloss.models.vision import VisionEmbeddings, VisionTower
+from hf_multiloss.models.layers.search import TextSearch
+from hf_multiloss.models.layers.text import EncodedImages, TextDecoder, TextTower, VocabularyHead
+from hf_multiloss.models.layers.text_layer import Seen
+from hf_multiloss.models.layers.vision import VisionEmbeddings, VisionTower
+from hf_multiloss.models.pretrained import ADVICE
 
 
 class MultiLossBlip(MultiLossModel, GenerationMixin):
@@ -273,5 +272,16 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
 
     def _record_contents(self) -> None:
         super()._record_contents()
-        self._tied_weights_keys = aliases(self, owner=LAYOUTS[self.config.multiloss["layout"]][0])
+        self._tied_weights_keys = _aliases(self, owner=LAYOUTS[self.config.multiloss["layout"]][0])
         self.all_tied_weights_keys = self.get_expanded_tied_weights_keys()
+
+
+def _aliases(model: nn.Module, owner: str) -> dict[str, str]:
+    """Maps each further name of a shared weight to the one it is saved under, which is `owner`'s if any."""
+    names = sorted(
+        model.named_parameters(remove_duplicate=False), key=lambda item: not item[0].startswith(owner)
+    )
+    saved_as: dict[int, str] = {}
+    for name, parameter in names:
+        saved_as.setdefault(id(parameter), name)
+    return {name: saved_as[id(parameter)] for name, parameter in names if saved_as[id(parameter)] != name}

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import BlipConfig
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 
 CAPTIONER = "BlipForConditionalGeneration"
 RETRIEVER = "BlipForImageTextRetrieval"

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.image_utils import SizeDict
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.models.backbones import (
     DEFAULT_TEXT,
     DEFAULT_VISION,
@@ -22,7 +22,7 @@ from hf_multiloss.models.backbones import (
 )
 from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
 from hf_multiloss.models.config import read_record
-from hf_multiloss.models.opening import hub_name
+from hf_multiloss.models.pretrained import hub_name
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NO_FUSION = (

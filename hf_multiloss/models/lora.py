@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.models.base import HEADS, MultiLossModel
 from hf_multiloss.models.vocabulary import vocabulary_parameters
 

@@ -9,11 +9,11 @@ from tokenizers.models import WordPiece
 from tokenizers.processors import BertProcessing
 from torch import nn
 
-from hf_multiloss.data.chunks import batches_of
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.tokens import ANSWER_START, QUESTION_START, TEXT_START
+from hf_multiloss.common.chunks import batches_of
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.batches.ids import ANSWER_START, QUESTION_START, TEXT_START
 from hf_multiloss.models.blip import MultiLossBlip
-from hf_multiloss.models.text import VocabularyHead
+from hf_multiloss.models.layers.text import VocabularyHead
 
 # Above an English set's odd "café", and far below any language that is written with accents or vowel signs.
 SHARE_OF_TEXTS_WITH_MARKS = 0.05

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.data.keys import stable_key
-from hf_multiloss.data.label_keys import class_numbers
-from hf_multiloss.objective.gradients import with_gradient_of
-from hf_multiloss.objective.stand_ins import standing_in
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.keys import stable_key
+from hf_multiloss.data.batches.ids import class_numbers
+from hf_multiloss.objective.autograd import standing_in, with_gradient_of
 from hf_multiloss.objective.step import Batch, Place, number_distinct
 from hf_multiloss.objective.towers import FusedTowers, Towers
 

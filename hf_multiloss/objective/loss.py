@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.towers import Towers
 

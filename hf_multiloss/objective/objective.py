@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import Loss, check_weights
 from hf_multiloss.objective.step import Batch, Place, Step

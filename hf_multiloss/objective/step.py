@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_multiloss.data.tokens import pad
-from hf_multiloss.objective.processes import gather_rounds, sum_over_processes
+from hf_multiloss.common.processes import gather_rounds, sum_over_processes
+from hf_multiloss.data.batches.ids import pad
 
 Batch = Mapping[str, Any]
 

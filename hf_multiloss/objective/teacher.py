@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_multiloss.objective.processes import gathered
+from hf_multiloss.common.processes import gathered
 from hf_multiloss.objective.towers import Towers
 
 

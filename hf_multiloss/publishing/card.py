@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_multiloss.data.keys import stable_key
+from hf_multiloss.common.keys import stable_key
 from hf_multiloss.models.config import LAYOUT_OF_TASK
 from hf_multiloss.reporting import charts, scores
 from hf_multiloss.reporting.plots import Chart, Line, draw

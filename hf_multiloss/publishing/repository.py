@@ -11,7 +11,7 @@ from typing import Any, Self
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from hf_multiloss.data.errors import InputError, TrainingStopped, cause_of
+from hf_multiloss.common.errors import InputError, TrainingStopped, cause_of
 
 # What an earlier push may have left, and what would be taken for a part of the new model.
 REPLACED = ("adapter/*", "model*.safetensors", "model.safetensors.index.json")

@@ -3,7 +3,8 @@
 from statistics import fmean
 from typing import NamedTuple
 
-from hf_multiloss.reporting.diagnosis import DOMINANT_RATIO, fair_ratio, named, norms_in_full, ratio
+from hf_multiloss.common.dominance import DOMINANT_RATIO, ratio
+from hf_multiloss.reporting.findings import fair_ratio, named, norms_in_full
 from hf_multiloss.reporting.runs import Run
 
 LAST_MEASUREMENTS = 3  # one step's gradient is noisy

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from hf_multiloss.evaluation.caption_scores import caption_scores
-from hf_multiloss.evaluation.vqa_accuracy import question_accuracy
-from hf_multiloss.reporting import files
+from hf_multiloss.common import run_files
+from hf_multiloss.evaluation.metrics.caption import caption_scores
+from hf_multiloss.evaluation.metrics.vqa import question_accuracy
 from hf_multiloss.reporting.runs import Run
 from hf_multiloss.reporting.scores import main_metric
 
@@ -77,7 +77,10 @@ class Cases(NamedTuple):
 
 def read_cases(run: Run) -> Cases:
     """Of a long file, `MOST_SCORED` rows. Runs on the same validation set get the same ones."""
-    path, scoring = run.folder / files.PREDICTIONS, SCORINGS.get(main_metric(run.results), SCORINGS["cider"])
+    path, scoring = (
+        run.folder / run_files.PREDICTIONS,
+        SCORINGS.get(main_metric(run.results), SCORINGS["cider"]),
+    )
     if not run.results or not path.exists():
         return Cases([], 0, scoring)
     with path.open("rb") as file:
@@ -90,9 +93,9 @@ def read_cases(run: Run) -> Cases:
 
 def _case(path: Path, row: int, line: bytes, scoring: Scoring) -> Case:
     place = f"{path}, line {row + 1}"
-    cells: Any = files.parse_object(line, place)
+    cells: Any = run_files.parse_object(line, place)
     if "prediction" not in cells or not cells.get("references") or not isinstance(cells["references"], list):
-        raise files.damaged(place, "it needs a prediction and a list of references")
+        raise run_files.damaged(place, "it needs a prediction and a list of references")
     references = list(map(str, cells["references"]))
     image = cells["image"] if isinstance(cells.get("image"), str) else None
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 
-from hf_multiloss.reporting.diagnosis import ITM_CHANCE
+from hf_multiloss.reporting.findings import ITM_CHANCE
 from hf_multiloss.reporting.plots import Chart, Line
 from hf_multiloss.reporting.runs import Point, Run
 from hf_multiloss.reporting.scores import main_metric

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hf_multiloss.reporting import files
+from hf_multiloss.common import run_files
 from hf_multiloss.reporting.cases import Case, Cases, Prediction, read_cases
 from hf_multiloss.reporting.runs import Run
 from hf_multiloss.reporting.thumbnails import thumbnail
@@ -32,7 +32,7 @@ def galleries(runs: Sequence[Run]) -> list[Gallery]:
 
 def _gallery(members: list[tuple[Run, Cases]]) -> Gallery:
     first, cases = members[0]
-    kept = files.read_object(first.folder / files.THUMBNAILS)
+    kept = run_files.read_object(first.folder / run_files.THUMBNAILS)
 
     def card(place: int) -> Card:
         case = cases.scored[place]

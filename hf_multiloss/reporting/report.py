@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.reporting.files import write_whole
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.staging import write_whole
 from hf_multiloss.reporting.runs import read_runs
 
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.reporting import files
+from hf_multiloss.common import run_files
+from hf_multiloss.common.errors import InputError
 
 Point = tuple[int, float]
 
@@ -72,11 +72,11 @@ def _read(name: str, folder: Path, log_history: list[dict] | None) -> Run:
     if log_history is not None:
         logs = _entries(log_history)
     else:
-        states = [state for state in (final, *map(_state, files.checkpoints(folder)[-1:])) if state]
+        states = [state for state in (final, *map(_state, run_files.checkpoints(folder)[-1:])) if state]
         if not states:
             raise InputError(
-                f'"{folder}" holds no {files.LOGS} and no checkpoint with one. Give the --output_dir of a '
-                "run, once it has saved."
+                f'"{folder}" holds no {run_files.LOGS} and no checkpoint with one. Give the --output_dir '
+                "of a run, once it has saved."
             )
         state = max(states, key=lambda state: _last_step(state["log_history"]))
         logs = state["log_history"]
@@ -84,16 +84,16 @@ def _read(name: str, folder: Path, log_history: list[dict] | None) -> Run:
             planned = state["max_steps"]
     # A finished run that was resumed for more steps still has its earlier results beside it.
     is_stale = bool(final) and _last_step(final["log_history"]) < _last_step(logs)
-    results = {} if is_stale else _figures(files.read_object(folder / files.METRICS))
+    results = {} if is_stale else _figures(run_files.read_object(folder / run_files.METRICS))
     return Run(name, folder, logs, results, 0 if results else planned)
 
 
 def _state(folder: Path) -> dict[str, Any]:
-    if not (state := files.read_object(folder / files.LOGS)):
+    if not (state := run_files.read_object(folder / run_files.LOGS)):
         return {}
     history = state.get("log_history")
     if not isinstance(history, list) or not all(isinstance(entry, dict) for entry in history):
-        raise files.damaged(folder / files.LOGS, "its log_history is not a list of entries")
+        raise run_files.damaged(folder / run_files.LOGS, "its log_history is not a list of entries")
     return state | {"log_history": _entries(history)}
 
 

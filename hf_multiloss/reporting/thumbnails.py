@@ -6,9 +6,10 @@ import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common import run_files
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.staging import write_whole
 from hf_multiloss.data.images import ImageSource, open_image
-from hf_multiloss.reporting import files
 from hf_multiloss.reporting.cases import Case, read_cases
 from hf_multiloss.reporting.runs import read_runs
 
@@ -20,7 +21,7 @@ def keep_thumbnails(folder: Path, image_of_row: Callable[[int], ImageSource]) ->
     cases = read_cases(read_runs([folder])[0])
     shown = [cases.scored[place] for group in cases.picks().values() for place in group]
     kept = {_key(case): _shrunk(image_of_row(case.row)) for case in shown}
-    files.write_whole(folder / files.THUMBNAILS, json.dumps(kept))
+    write_whole(folder / run_files.THUMBNAILS, json.dumps(kept))
 
 
 def thumbnail(case: Case, kept: Mapping[str, str | None]) -> str | None:

@@ -8,12 +8,12 @@ from typing import Any
 
 from peft import PeftModel
 
-from hf_multiloss.data.errors import InputError
-from hf_multiloss.models.opening import hub_name
-from hf_multiloss.objective.processes import from_all_processes
-from hf_multiloss.publishing.background import CheckpointUploads
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.models.pretrained import hub_name
 from hf_multiloss.publishing.repository import Repository, licence_of
-from hf_multiloss.training.scoring import ScoringTrainer
+from hf_multiloss.publishing.uploads import CheckpointUploads
+from hf_multiloss.training.validation.validator import ScoringTrainer
 
 CARD_OPTIONS = (
     "language",

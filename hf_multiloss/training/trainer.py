@@ -10,30 +10,21 @@ from peft import LoraConfig
 from torch import nn
 from transformers.trainer_utils import TrainOutput
 
-from hf_multiloss.data.keys import stable_key
-from hf_multiloss.data.streams import is_stream
+from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.run_files import REPORT
+from hf_multiloss.data.batches.streams import is_stream
 from hf_multiloss.models.base import MultiLossModel
-from hf_multiloss.models.compiling import compile_layers
 from hf_multiloss.objective.loss import Loss
-from hf_multiloss.reporting.files import REPORT
 from hf_multiloss.reporting.report import write_report
-from hf_multiloss.training import run_folder, sharding
-from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.bad_records import BadRecords, BrokenRecords
-from hf_multiloss.training.batches import (
-    StepLoader,
-    needs_first_pass,
-    place_in_step,
-    stream_sampler,
-    training_sampler,
-)
-from hf_multiloss.training.copying import ModelCopier
-from hf_multiloss.training.frozen_vision import FrozenVision
-from hf_multiloss.training.guard import StepGuard
-from hf_multiloss.training.hardware import autocast
-from hf_multiloss.training.loss_log import LossLog
-from hf_multiloss.training.optimizer import parameter_groups
-from hf_multiloss.training.preparing import (
+from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.checkpoints import run_folder
+from hf_multiloss.training.checkpoints.resume import FindBestCheckpoint, RunFacts
+from hf_multiloss.training.hardware import zero
+from hf_multiloss.training.hardware.compiling import compile_layers
+from hf_multiloss.training.hardware.device import autocast
+from hf_multiloss.training.hardware.model_handle import ModelCopier
+from hf_multiloss.training.plan.optimizer import parameter_groups
+from hf_multiloss.training.plan.plan import (
     attach_losses,
     check_arguments,
     check_optimizer,
@@ -42,11 +33,16 @@ from hf_multiloss.training.preparing import (
     plan_run,
     prepare_collator,
 )
+from hf_multiloss.training.plan.records import RunData
 from hf_multiloss.training.publishing import PublishingTrainer
-from hf_multiloss.training.resuming import FindBestCheckpoint, RunFacts
-from hf_multiloss.training.run_data import RunData
-from hf_multiloss.training.schedule import head_reach
-from hf_multiloss.training.steering import Steering
+from hf_multiloss.training.step.bad_records import BadRecords, BrokenRecords
+from hf_multiloss.training.step.feature_cache import FrozenVision
+from hf_multiloss.training.step.guard import StepGuard
+from hf_multiloss.training.step.loader import StepLoader, stream_sampler, training_sampler
+from hf_multiloss.training.step.loss_log import LossLog
+from hf_multiloss.training.step.places import needs_first_pass, place_in_step
+from hf_multiloss.training.weights.loss_weights import Steering
+from hf_multiloss.training.weights.schedule import head_reach
 
 
 class MultiLossTrainer(PublishingTrainer):
@@ -99,10 +95,10 @@ class MultiLossTrainer(PublishingTrainer):
         # With this and a count from `get_batch_samples`, Trainer leaves the averaging over a step to us.
         self.model_accepts_loss_kwargs = True
         if self.is_deepspeed_enabled:
-            sharding.load_models_whole()
+            zero.load_models_whole()
             trained.forward = autocast(args.device, args.precision)(trained.forward)
             if args.precision == "fp16":
-                self.add_callback(sharding.ScaleLossForFp16)
+                self.add_callback(zero.ScaleLossForFp16)
         self._guard = StepGuard(self.accelerator, lambda: self._steering.values)
         self.add_callback(self._guard)
         self._loss_log, self._bad_records, self._step_counts = LossLog(), BadRecords(args), True

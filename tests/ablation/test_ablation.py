@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from hf_multiloss.ablation.settings import choose_settings
-from hf_multiloss.data.scenes import write_scenes
-from hf_multiloss.training import results
+from hf_multiloss.experiment import results
+from hf_multiloss.experiment.demo.scenes import write_scenes
 from recipes import ablation, caption
 from tests.tiny import tiny
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from transformers import BlipForQuestionAnswering
 
 from hf_multiloss import Predictor
-from hf_multiloss.inference.answering import SHORTLIST
+from hf_multiloss.inference.answers import SHORTLIST
 from hf_multiloss.models.vocabulary import fit_first_token
 from tests.benchmarks.full_size import full_size_blip
 from tests.benchmarks.random_data import WORDS, processor, random_records

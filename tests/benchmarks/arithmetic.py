@@ -5,7 +5,7 @@ import math
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from hf_multiloss.models.linear import Linear
+from hf_multiloss.models.layers.linear import Linear
 from tests.benchmarks.timing import DEVICE, on_this_device, seconds
 
 

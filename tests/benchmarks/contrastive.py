@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from hf_multiloss import ContrastiveLoss
 from hf_multiloss.objective.objective import Objective
 from hf_multiloss.objective.step import Step
-from hf_multiloss.training.memory import PeakMemory
+from hf_multiloss.training.plan.memory import PeakMemory
 from tests.benchmarks.timing import DEVICE, Row, in_turns
 
 WIDTH = 256

@@ -41,7 +41,7 @@ def write_annotations(file: Path, rows: int) -> None:
 
 def time_loading(file: Path) -> tuple[float, float]:
     """Seconds, less the imports, and the process's peak in GB."""
-    from hf_multiloss.data.loading import load_image_text
+    from hf_multiloss.data.load import load_image_text
 
     start = time.perf_counter()
     load_image_text(file)
@@ -52,10 +52,10 @@ def time_images(folder: Path, count: int, workers: list[int]) -> None:
     import torch
     from torch.utils.data import DataLoader
 
-    from hf_multiloss.data.checking import probe_images
-    from hf_multiloss.data.collator import ImageTextCollator
-    from hf_multiloss.data.loading import load_image_text
-    from hf_multiloss.models.scratch import tiny_blip
+    from hf_multiloss.data.batches.collator import ImageTextCollator
+    from hf_multiloss.data.check import probe_images
+    from hf_multiloss.data.load import load_image_text
+    from hf_multiloss.experiment.demo.models import tiny_blip
 
     folder.mkdir()
     blobs = np.random.default_rng(0).integers(0, 256, (120, 160, 3), dtype=np.uint8)

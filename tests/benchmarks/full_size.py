@@ -6,7 +6,7 @@ import torch
 from transformers import BlipConfig
 
 from hf_multiloss import ContrastiveLoss, LanguageModelingLoss, MatchingLoss, MultiLossBlip
-from hf_multiloss.data.tokens import pad
+from hf_multiloss.data.batches.ids import pad
 
 VISION = {
     "base": {"num_hidden_layers": 12, "num_attention_heads": 12},

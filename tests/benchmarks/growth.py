@@ -16,14 +16,14 @@ from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 
-from hf_multiloss.data import scenes
+from hf_multiloss.experiment.demo import scenes
 
 USUAL = {"records": 2000, "validation": 100, "batch": 16, "steps": 40}
 
 
 def run(task, folder, records, validation, batch, steps):
     """Seconds and peak MB, both without the imports."""
-    from hf_multiloss.models.scratch import tiny_blip
+    from hf_multiloss.experiment.demo.models import tiny_blip
 
     recipe, data = import_module(f"recipes.{task}"), folder / f"{records}-{validation}"
     if not data.exists():

@@ -8,10 +8,10 @@ import argparse
 import torch
 from peft import LoraConfig
 
-from hf_multiloss.models import attention
+from hf_multiloss.models.layers import attention
 from hf_multiloss.models.lora import add_adapter
-from hf_multiloss.training.hardware import GIB
-from hf_multiloss.training.memory import activation_bytes, state_bytes
+from hf_multiloss.training.hardware.device import GIB
+from hf_multiloss.training.plan.memory import activation_bytes, state_bytes
 from tests.benchmarks.full_size import full_size_blip
 from tests.benchmarks.random_data import random_batch
 

@@ -9,11 +9,11 @@ import tempfile
 
 import torch
 
-from hf_multiloss.objective import gram
 from hf_multiloss.objective.step import Step
-from hf_multiloss.training.hardware import GIB
-from hf_multiloss.training.memory import PeakMemory, activation_bytes, state_bytes
-from hf_multiloss.training.monitor import WATCHING, measure_gram
+from hf_multiloss.training.hardware.device import GIB
+from hf_multiloss.training.plan.memory import PeakMemory, activation_bytes, state_bytes
+from hf_multiloss.training.weights import sketch
+from hf_multiloss.training.weights.monitor import WATCHING, measure_gram
 from tests.benchmarks.full_size import full_size_blip
 from tests.benchmarks.random_data import processor, random_batch, random_records
 from tests.benchmarks.timing import Clock
@@ -46,7 +46,7 @@ def main():
         sketched = measure_gram(model, placed, args)
     step = state_bytes(model) / 4 + activation_bytes(model, batch, args.precision, False)
     print(f"Beside the state, a step holds {step / GIB:.2f} GB, a measurement {memory.peak / GIB:.2f}.")
-    gram.SKETCH_SIZE = 2**40
+    sketch.SKETCH_SIZE = 2**40
     exact = measure_gram(model, placed, args)
     lengths = exact.diagonal().sqrt()
     error = ((sketched - exact) / lengths.outer(lengths)).abs().max()

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from hf_multiloss import ImageTextCollator
-from hf_multiloss.data import pixels
+from hf_multiloss.data.batches import pixels
 from tests.benchmarks.random_data import processor
 from tests.benchmarks.timing import Row, in_turns
 

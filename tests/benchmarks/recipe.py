@@ -17,10 +17,10 @@ from PIL import Image
 from transformers import AutoProcessor, BlipForConditionalGeneration, TrainerCallback, TrainingArguments
 
 from hf_multiloss import load_image_text
+from hf_multiloss.common.run_files import METRICS, read_object
 from hf_multiloss.data.splits import sample
-from hf_multiloss.evaluation.caption_scores import caption_scores
-from hf_multiloss.reporting.files import METRICS, read_object
-from hf_multiloss.training import frozen_vision
+from hf_multiloss.evaluation.metrics.caption import caption_scores
+from hf_multiloss.training.step import feature_cache as frozen_vision
 from recipes import caption
 from tests.benchmarks.stock import captioning_inputs
 from tests.benchmarks.timing import Row, now

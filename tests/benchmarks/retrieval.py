@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers import BlipForImageTextRetrieval
 
-from hf_multiloss.evaluation.retrieval import RERANKED
+from hf_multiloss.evaluation.evaluators.retrieval import RERANKED
 from tests.benchmarks.arithmetic import with_operations
 from tests.benchmarks.full_size import full_size_blip
 from tests.benchmarks.random_data import processor, random_records

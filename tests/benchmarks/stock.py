@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import BlipConfig, BlipForConditionalGeneration, BlipTextModel
 
-from hf_multiloss.data.keys import stable_key
+from hf_multiloss.common.keys import stable_key
 from hf_multiloss.objective.step import Step
 
 

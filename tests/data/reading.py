@@ -5,9 +5,9 @@ import tarfile
 import pytest
 from PIL import Image
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.images import open_image
-from hf_multiloss.data.loading import load_image_text
+from hf_multiloss.data.load import load_image_text
 
 
 def read(source, key="captions", **options):

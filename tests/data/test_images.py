@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.data import images
-from hf_multiloss.data.errors import InputError
 from hf_multiloss.data.images import find_images, open_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (24, 32, 3), dtype=np.uint8)

@@ -1,7 +1,7 @@
 import pytest
 from datasets import Dataset
 
-from hf_multiloss.data.errors import InputError
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.splits import hold_out, sample, split_mentioned
 
 

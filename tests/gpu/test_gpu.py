@@ -6,7 +6,7 @@ import statistics
 import pytest
 import torch
 
-from hf_multiloss.training.hardware import GIB
+from hf_multiloss.training.hardware.device import GIB
 from tests.benchmarks.full_size import full_size_blip
 from tests.benchmarks.random_data import processor, random_records
 from tests.tiny import labelled, questions, records, tiny_dual, trainer_for

@@ -6,8 +6,7 @@ from transformers import AutoProcessor, BlipConfig, BlipForConditionalGeneration
 
 from hf_multiloss import ImageTextCollator, InputError, MultiLossBlip, Predictor
 from hf_multiloss.cli import main
-from hf_multiloss.data import scenes
-from hf_multiloss.inference import answering
+from hf_multiloss.experiment.demo import scenes
 from tests.tiny import questions, records, three_losses, tiny, trainer_for
 
 DATA = questions(7)
@@ -64,7 +63,7 @@ def test_generate_on_a_padded_batch_gives_the_predictors_answers(saved, stock):
 
 @pytest.mark.parametrize("shortlist", [128, 12])
 def test_ranking_picks_the_candidate_that_stock_finds_likeliest(saved, stock, monkeypatch, shortlist):
-    monkeypatch.setattr(answering, "SHORTLIST", shortlist)
+    monkeypatch.setattr("hf_multiloss.inference.answers.SHORTLIST", shortlist)
     candidates = [text for one in DATA[:4] for question in one["questions"] for text in question["answers"]]
     candidates += scenes.WORDS
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_multiloss import ConceptAlignmentLoss, ImageTextCollator, InputError, MultiLossBlip, Predictor
-from hf_multiloss.data import scenes
+from hf_multiloss.experiment.demo import scenes
 from tests.tiny import tiny, trainer_for
 
 

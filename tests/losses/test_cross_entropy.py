@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from hf_multiloss.losses import blocks
 from hf_multiloss.losses.cross_entropy import token_losses
-from hf_multiloss.training.memory import PeakMemory
+from hf_multiloss.training.plan.memory import PeakMemory
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

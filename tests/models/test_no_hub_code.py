@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from hf_multiloss import DualEncoder, MultiLossBlip
-from hf_multiloss.data.scenes import write_scenes
+from hf_multiloss.experiment.demo.scenes import write_scenes
 from tests.tiny import tiny, tiny_dual
 
 ON_THE_CARD = """

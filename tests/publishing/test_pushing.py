@@ -14,8 +14,8 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_multiloss import InputError, MultiLossBlip, Predictor
-from hf_multiloss.data.scenes import write_scenes
-from tests.layouts.launching import ACCELERATE, ROOT, port_flag
+from hf_multiloss.experiment.demo.scenes import write_scenes
+from tests.distributed.launching import ACCELERATE, ROOT, port_flag
 from tests.publishing.stand_in_hub import READER, WRITER, StandInHub
 from tests.tiny import records, shaken, tiny, tiny_dual, trainer_for
 

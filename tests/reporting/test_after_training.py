@@ -7,8 +7,8 @@ import datasets
 import pytest
 from PIL import Image
 
-from hf_multiloss.training import run_folder
-from hf_multiloss.training.results import report_results
+from hf_multiloss.experiment.results import report_results
+from hf_multiloss.training.checkpoints import run_folder
 from tests.reporting.saved_runs import cards, report, words
 from tests.tiny import records, trainer_for
 

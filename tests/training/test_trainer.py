@@ -18,7 +18,7 @@ from hf_multiloss import (
     MultiLossTrainer,
     Predictor,
 )
-from hf_multiloss.data.scenes import WORDS
+from hf_multiloss.experiment.demo.scenes import WORDS
 from tests.tiny import records, three_losses, tiny, trainer_for
 
 

@@ -1,0 +1,38 @@
+"""The files of a run's folder, as the trainer writes them and the report reads them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hf_multiloss.common.errors import InputError
+
+LOGS, METRICS, PREDICTIONS = "trainer_state.json", "all_results.json", "predictions.jsonl"
+REPORT, THUMBNAILS = "report.html", "thumbnails.json"
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
+    return sorted((path for path, step in steps.items() if step.isdigit()), key=lambda path: int(steps[path]))
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return parse_object(path.read_bytes(), str(path))
+    except FileNotFoundError:
+        return {}
+
+
+def parse_object(text: bytes, place: str) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except ValueError as error:
+        raise damaged(place, str(error)) from error
+    if not isinstance(found, dict):
+        raise damaged(place, "not a JSON object")
+    return found
+
+
+def damaged(place: object, cause: str) -> InputError:
+    return InputError(f"{place} is damaged ({cause}). Restore the file, or remove it.")

@@ -1,0 +1,49 @@
+"""Texts as token ids, and labels as integers."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from hf_multiloss.common.keys import stable_key
+from hf_multiloss.data.records import Record, label_of
+
+NO_LABEL = -1
+
+TEXT_START, QUESTION_START, ANSWER_START = "[CLS]", "[ENC]", "[DEC]"
+
+
+def tokenize(processor: Any, texts: Sequence[str]) -> list[list[int]]:
+    """`[CLS] text [SEP]` for each text. A "[SEP]" typed in a text stays text."""
+    tokenizer = processor.tokenizer
+    rows = tokenizer(list(texts), split_special_tokens=True, verbose=False)["input_ids"]
+    if tokenizer.cls_token == QUESTION_START:  # a VQA processor's, for stock code; ITC still needs [CLS]
+        start = tokenizer.convert_tokens_to_ids(TEXT_START)
+        return [[start, *row[1:]] for row in rows]
+    return rows
+
+
+def pad(rows: Sequence[Sequence[int]], value: int = 0, device: Any = None) -> tuple[Tensor, Tensor]:
+    """(texts, longest) ids, padded on the right, and a mask that is true at the real ones."""
+    padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(device)
+    return padded.where(padded >= 0, value), padded >= 0
+
+
+def label_key(record: Record) -> int:
+    label = label_of(record)
+    return NO_LABEL if label is None else label if isinstance(label, int) else stable_key(label)
+
+
+def class_numbers(label_keys: Tensor, classes: Sequence[str]) -> Tensor:
+    """Each label's place among `classes`, or -1."""
+    places = _places_of(tuple(classes))
+    numbers = [key if key < len(classes) else places.get(key, NO_LABEL) for key in label_keys.tolist()]
+    return label_keys.new_tensor(numbers)
+
+
+@lru_cache(maxsize=4)
+def _places_of(classes: tuple[str, ...]) -> dict[int, int]:
+    return {stable_key(name): place for place, name in enumerate(classes)}

@@ -1,0 +1,80 @@
+"""Which records each process sees when. A step's records depend on the seed, not on the layout."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hf_multiloss.common.keys import stable_key
+from hf_multiloss.data.records import Record, Records
+
+
+class Draw(NamedTuple):
+    record: int | Record  # from a stream, the record itself
+    seed: int | None  # of this use's augmentation
+    filler: bool = False
+
+
+@dataclass
+class DrawnRecords:
+    """Looks draws up, and adds what the collator needs to know about each."""
+
+    records: Records
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, draw: Draw) -> Record:
+        record = self.records[draw.record] if isinstance(draw.record, int) else draw.record
+        return {**record, "augmentation_seed": draw.seed, "filler": draw.filler}
+
+
+@dataclass
+class StepSampler:
+    """Yields one process's micro-batches, so that each record counts exactly once in an epoch.
+
+    A step is `step_size` consecutive records of the epoch's order. It is dealt to the processes in turn,
+    `batch_size` records each. A process with nothing left gets one record marked as filler, since every
+    process must run the same modules. Without a seed the records keep their order and are not augmented.
+    """
+
+    records: int
+    step_size: int
+    batch_size: int
+    process: int = 0
+    processes: int = 1
+    seed: int | None = None
+    drop_last: bool = False
+    epoch: int = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def rounds_per_step(self) -> list[int]:
+        """The number of micro-batches that each process runs in each step."""
+        return [len(self._round_starts(step)) for step in self._steps()]
+
+    def __len__(self) -> int:
+        return sum(self.rounds_per_step())
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        order = np.arange(self.records)
+        if self.seed is not None:
+            np.random.default_rng(stable_key(self.seed, "order", self.epoch)).shuffle(order)
+        for step in self._steps():
+            for round_start in self._round_starts(step):
+                start = round_start + self.process * self.batch_size
+                mine = order[start : min(start + self.batch_size, step.stop)].tolist()
+                yield [self._draw(record) for record in mine] or [Draw(0, None, filler=True)]
+
+    def _steps(self) -> list[range]:
+        end = self.records - self.records % self.step_size if self.drop_last else self.records
+        return [range(start, min(start + self.step_size, end)) for start in range(0, end, self.step_size)]
+
+    def _round_starts(self, step: range) -> range:
+        return step[:: self.batch_size * self.processes]
+
+    def _draw(self, record: int) -> Draw:
+        seed = None if self.seed is None else stable_key(self.seed, "augmentation", self.epoch, record)
+        return Draw(record, seed)

@@ -1,0 +1,210 @@
+"""Finds what would stop or spoil a run, before any model is loaded."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import combinations, islice
+from typing import Any, NamedTuple
+
+from datasets import Dataset
+from tqdm import tqdm
+
+from hf_multiloss.common.chunks import batches_of
+from hf_multiloss.common.errors import InputError, counted
+from hf_multiloss.data.arrow import each_row, with_columns, without, without_places
+from hf_multiloss.data.images import content_id, open_image
+from hf_multiloss.data.rows import PLACES
+
+THREADS = 8
+AT_ONCE = 256
+BLIP_TOKENS = 512
+
+_WORD_OR_MARK = re.compile(r"[\u4e00-\u9fff]|[^\W_\u4e00-\u9fff]+|[^\w\s]")
+
+
+class TextLimits(NamedTuple):
+    """What a model makes of texts."""
+
+    tokenize: Callable[[Sequence[str]], Sequence[Sequence[object]]]  # With a start and an end token.
+    most_tokens: int
+    prompt_tokens: int = 0
+    unknown_token: object = None
+    extends_vocabulary: bool = False
+
+
+# BLIP's tokenizer gives each word and mark at least one token, so what this refuses is too long for sure.
+WITHOUT_A_MODEL = TextLimits(
+    lambda texts: [["", *_WORD_OR_MARK.findall(text), ""] for text in texts], BLIP_TOKENS
+)
+
+
+class Probe(NamedTuple):
+    content: str  # Equal for equal files.
+    fault: str | None
+
+
+@dataclass
+class Findings:
+    data: dict[str, Dataset] = field(default_factory=dict)  # Less all that has a problem.
+    summary: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    bad_images: int = 0
+    long_texts: int = 0
+
+
+def probe_images(data: Mapping[str, Dataset], process: int = 0, processes: int = 1) -> dict[str, Probe]:
+    """Decodes one process's share of the images, and gives what it found by `image_id`."""
+    probes: dict[str, Probe] = {}
+    shares = [records.select_columns(["image", "image_id"]) for records in data.values()]
+    rows = islice((row for records in shares for row in each_row(records)), process, None, processes)
+    total = sum(map(len, shares)) // processes
+    with (
+        ThreadPoolExecutor(THREADS) as pool,
+        tqdm(desc="Checking images", total=total, delay=2, leave=False, disable=process > 0) as progress,
+    ):
+        for chunk in batches_of(rows, AT_ONCE):
+            images = {row["image_id"]: row["image"] for row in chunk if row["image_id"] not in probes}
+            probes.update(zip(images, pool.map(_probe, images.values()), strict=True))
+            progress.update(len(chunk))
+    return probes
+
+
+def check(
+    data: Mapping[str, Dataset],
+    probes: Mapping[str, Probe],
+    limits: TextLimits,
+    kinds: Sequence[str] = (*PLACES,),
+) -> Findings:
+    """Checks the texts of the given `kinds`, in records that know their places."""
+    findings, tokens = Findings(), Counter[str]()
+    for split, records in data.items():
+        present = [kind for kind in kinds if kind in records.column_names]
+        findings.data[split] = _check_split(split, records, present, probes, limits, findings, tokens)
+    findings.notices += _shared_images(findings.data, probes)
+    if limits.unknown_token is not None and tokens["all"]:
+        share = f"{tokens['unknown']:,} of {tokens['all']:,} ({tokens['unknown'] / tokens['all']:.2%})"
+        findings.summary.append(f"longest text: {tokens['longest']} of {limits.most_tokens} tokens")
+        if not tokens["unknown"]:
+            findings.summary.append(f"unknown tokens: {share}")
+        elif limits.extends_vocabulary:
+            findings.notices.append(
+                f"Unknown tokens: {share}. Training adds what its texts need to the vocabulary."
+            )
+        else:
+            findings.notices.append(f"Unknown tokens: {share}. The model can neither read nor write them.")
+    return findings
+
+
+@contextmanager
+def collecting_notices() -> Iterator[list[str]]:
+    """Fills the list, on leaving, with the warnings given inside, to be shown with the findings."""
+    notices: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield notices
+    notices += dict.fromkeys(str(warning.message) for warning in caught)
+
+
+def _probe(image: Any) -> Probe:
+    try:
+        open_image(image, least_side=1)
+    except InputError as error:
+        return Probe("", str(error))
+    return Probe(content_id(image), None)
+
+
+def _check_split(
+    split: str,
+    records: Dataset,
+    kinds: list[str],
+    probes: Mapping[str, Probe],
+    limits: TextLimits,
+    findings: Findings,
+    tokens: Counter[str],
+) -> Dataset:
+    kept, shortened, counts = [], {}, Counter[str]()
+    rows = enumerate(each_row(without(records, ["image"])))
+    for chunk in batches_of(rows, AT_ONCE):
+        texts = [
+            text
+            for _, row in chunk
+            for kind in kinds
+            for one in row[kind]
+            for text, _ in _texts_in(one, limits)
+        ]
+        lengths = _count_tokens(texts, limits, tokens)
+        for index, row in chunk:
+            sound = {
+                kind: _short_enough(row[kind], row[PLACES[kind]], lengths, limits, findings) for kind in kinds
+            }
+            if fault := probes[row["image_id"]].fault:
+                place = next(row[column][0] for column in PLACES.values() if column in row)
+                findings.problems.append(f"{place}: {fault}")
+                findings.bad_images += 1
+            elif all(sound.values()):
+                kept.append(index)
+                counts.update({kind: len(sound[kind]) for kind in kinds})
+                if any(len(sound[kind]) < len(row[kind]) for kind in kinds):
+                    shortened[index] = sound
+    totals = [counted(len(kept), "image"), *(counted(counts[kind], kind[:-1]) for kind in kinds)]
+    findings.summary.append(f"{split}: {', '.join(totals)}")
+    records = without_places(records)
+    if shortened:
+        rows = enumerate(each_row(records.select_columns(kinds)))
+        records = with_columns(records, [shortened.get(index, row) for index, row in rows])
+    return records if len(kept) == len(records) else records.select(kept, keep_in_memory=True)
+
+
+def _texts_in(entry: Any, limits: TextLimits) -> list[tuple[str, int]]:
+    """What the model sees of a caption or a question, each with the most tokens that it may have."""
+    after_prompt = limits.most_tokens - limits.prompt_tokens
+    if isinstance(entry, str):
+        return [(entry, after_prompt)]
+    best, *others = entry["answers"]
+    return [
+        (f"{entry['question']} {best}", limits.most_tokens),
+        *((answer, after_prompt) for answer in others),
+    ]
+
+
+def _count_tokens(texts: list[str], limits: TextLimits, tokens: Counter[str]) -> dict[str, int]:
+    rows = limits.tokenize(texts) if texts else []
+    tokens["all"] += sum(len(row) - 2 for row in rows)
+    tokens["unknown"] += sum(row.count(limits.unknown_token) for row in rows)
+    tokens["longest"] = max([tokens["longest"], *map(len, rows)])
+    return dict(zip(texts, map(len, rows), strict=True))
+
+
+def _short_enough(
+    entries: list[Any], places: list[str], lengths: Mapping[str, int], limits: TextLimits, findings: Findings
+) -> list[Any]:
+    sound = []
+    for entry, place in zip(entries, places, strict=True):
+        long = [
+            f'{place}: the text "{text:.40}..." has {"at least " * (limits is WITHOUT_A_MODEL)}'
+            f"{lengths[text]:,} tokens, but the model takes at most {most}. Shorten it."
+            for text, most in _texts_in(entry, limits)
+            if lengths[text] > most
+        ]
+        findings.problems += long
+        findings.long_texts += bool(long)
+        sound += [entry] * (not long)
+    return sound
+
+
+def _shared_images(data: Mapping[str, Dataset], probes: Mapping[str, Probe]) -> Iterator[str]:
+    """Also copies under another name."""
+    names = {
+        split: {probes[key].content: key for key in records["image_id"][:]} for split, records in data.items()
+    }
+    for one, other in combinations(names, 2):
+        if shared := sorted(names[other][content] for content in names[one].keys() & names[other].keys()):
+            yield (
+                f'{one} and {other} share {counted(len(shared), "image")}, such as "{shared[0]}". '
+                "Scores on those are not scores on unseen images."
+            )

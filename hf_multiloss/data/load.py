@@ -1,0 +1,160 @@
+"""Loads a file, a folder or a Hub dataset as records, one per image."""
+
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+from datasets import Dataset, DatasetDict, IterableDatasetDict
+
+from hf_multiloss.common.errors import InputError, counted
+from hf_multiloss.common.folders import user_path
+from hf_multiloss.data.arrow import without_places
+from hf_multiloss.data.layouts.detect import READERS
+from hf_multiloss.data.options import DataOptions
+from hf_multiloss.data.rows import FIX_OR_SKIP, RowMerger, describe, refuse
+from hf_multiloss.data.sources.annotation_files import (
+    Annotations,
+    NothingFoundError,
+    dataset_root,
+    read_annotations,
+)
+from hf_multiloss.data.sources.containers import open_hub, open_parquet, open_saved
+from hf_multiloss.data.sources.image_files import read_files
+from hf_multiloss.data.sources.plain_folders import read_plain_folder
+from hf_multiloss.data.sources.stored_images import (
+    columns_of,
+    holds_images,
+    read_stored,
+    rows_of,
+    split_of_part,
+)
+from hf_multiloss.data.sources.streams import features_of, stream_splits
+from hf_multiloss.data.sources.webdataset import SUFFIXES, open_shards
+
+Source = str | os.PathLike[str]
+
+
+class Reading(NamedTuple):
+    """The sound rows of a source as records that know their places, and what is wrong with the others."""
+
+    source: object
+    data: dict[str, Dataset]
+    problems: list[str]
+    bad_rows: int
+
+    def accept(self, skip_bad_records: bool) -> DatasetDict:
+        if not (skip_bad_records and self.data):
+            refuse(self.source, self.problems, FIX_OR_SKIP if self.data else "No row is usable. Fix these.")
+        if self.problems:
+            left_out = counted(self.bad_rows, "row")
+            warnings.warn(f"Left out {left_out}. {describe(self.source, self.problems)}", stacklevel=3)
+        return DatasetDict({split: without_places(records) for split, records in self.data.items()})
+
+
+def load_image_text(
+    source: Source, *, streaming: bool = False, skip_bad_records: bool = False, **options: Any
+) -> DatasetDict | IterableDatasetDict:
+    """Returns one record per image under `train`, `validation` and `test`.
+
+    A record has `image` and `image_id`, and any `captions`, `questions`, `label` and `concepts` of the
+    source. `source` is an annotation file, its folder, or the `owner/name` of a Hub dataset. Only the splits
+    that it has are returned; if it names none, all is `train`. No image is decoded. Missing images and empty
+    texts raise one `InputError` that lists them, or with `skip_bad_records` are left out with a warning.
+
+    With `streaming`, a Hub dataset, WebDataset shards and Parquet files of images are read as they are
+    used, and each of their rows is a record. The `options` are `image_column`, `caption_column`,
+    `question_column`, `answer_column`, `label_column`, `extra_columns`, `image_folder` and
+    `dataset_config_name`.
+    """
+    found = read_source(source, DataOptions(**options), streaming)
+    if not isinstance(found, Reading):
+        return found
+    data = found.accept(skip_bad_records)
+    if streaming:
+        return IterableDatasetDict({split: records.to_iterable_dataset() for split, records in data.items()})
+    return data
+
+
+@overload
+def read_source(source: Source, options: DataOptions) -> Reading: ...
+@overload
+def read_source(source: Source, options: DataOptions, streaming: bool) -> Reading | IterableDatasetDict: ...
+def read_source(
+    source: Source, options: DataOptions, streaming: bool = False
+) -> Reading | IterableDatasetDict:
+    """Gives streams if `streaming` and the source can be streamed."""
+    path = user_path(source)
+    if os.fspath(source) and path.exists():
+        # A linked file's images lie beside the link, as in the Hub cache.
+        return _read_disk(
+            path.resolve() if path.is_dir() else path.parent.resolve() / path.name, options, streaming
+        )
+    if not (isinstance(source, str) and _is_hub_name(source)):
+        raise InputError(
+            f'No such file or folder: "{source}". Give an annotation file, its folder, '
+            "or a Hub dataset as owner/name."
+        )
+    parts = open_hub(source, options.dataset_config_name, streaming)
+    first = next(iter(parts.values()))
+    features = features_of(first) if streaming else first.features
+    if any(map(holds_images, features.values())):
+        return _read_opened(source, parts, options, streaming)
+    if options.image_folder is None:
+        raise InputError(
+            f"{source}: none of the columns ({', '.join(features)}) holds images. "
+            "Download the images, and give their folder with --image_folder."
+        )
+    return read_parts(source, open_hub(source, options.dataset_config_name) if streaming else parts, options)
+
+
+def read_parts(source: Any, parts: Mapping[str, Dataset], options: DataOptions) -> Reading:
+    """Reads `datasets` tables, by the name of their split, that hold images or name image files."""
+    merger = RowMerger()
+    columns = {name: columns_of(source, part.features, options) for name, part in parts.items()}
+    if all(holds_images(part.features[columns[name].image]) for name, part in parts.items()):
+        data = read_stored(source, parts, columns, merger)
+    else:
+        home = source if isinstance(source, Path) else Path(options.image_folder or "").absolute()
+        rows = {name: rows_of(f"{source}, {name}", part, columns[name]) for name, part in parts.items()}
+        found = [
+            Annotations(source, home, split_of_part(name, parts), [row for row, _ in rows[name]])
+            for name in parts
+        ]
+        data = read_files(source, found, home, options.image_folder, merger)
+    return Reading(source, data, merger.problems, merger.bad_rows)
+
+
+def _is_hub_name(source: str) -> bool:
+    is_file = source.lower().endswith((*READERS, *SUFFIXES))
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not is_file
+
+
+def _read_disk(source: Path, options: DataOptions, streaming: bool) -> Reading | IterableDatasetDict:
+    if saved := open_saved(source):
+        return read_parts(source, saved, options)
+    if source.name.lower().endswith(SUFFIXES) and source.is_file():
+        return _read_opened(source, open_shards(source, streaming), options, streaming)
+    if parts := open_parquet(source, streaming):
+        return _read_opened(source, parts, options, streaming)
+    try:
+        found = read_annotations(source, options)
+    except NothingFoundError as error:
+        if parts := open_shards(source, streaming):
+            return _read_opened(source, parts, options, streaming)
+        # A table whose columns need naming must not give way to the names of folders.
+        if not (found := read_plain_folder(source, classes=not error.has_tables)):
+            raise
+    merger = RowMerger()
+    data = read_files(source, found, dataset_root(source), options.image_folder, merger)
+    return Reading(source, data, merger.problems, merger.bad_rows)
+
+
+def _read_opened(
+    source: object, parts: Mapping[str, Any], options: DataOptions, streaming: bool
+) -> Reading | IterableDatasetDict:
+    if streaming:
+        return IterableDatasetDict(stream_splits(source, parts, options))
+    return read_parts(source, parts, options)

@@ -1,0 +1,144 @@
+"""Turns a stream of rows into a stream of records, and takes its start aside for evaluation."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import fsspec
+from datasets import Dataset, IterableDataset, concatenate_datasets
+from PIL import Image
+
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.arrow import to_dataset
+from hf_multiloss.data.images import content_id
+from hf_multiloss.data.layouts.columns import Columns
+from hf_multiloss.data.options import DataOptions
+from hf_multiloss.data.rows import PLACES
+from hf_multiloss.data.sources.stored_images import NO_IMAGE, columns_of, read_row, split_of_part
+from hf_multiloss.data.splits import HELD_OUT_SHARE, SPLITS, split_called
+
+
+def features_of(stream: IterableDataset) -> Mapping[str, Any]:
+    """A mapped or generated stream states none, so they come from its first row."""
+    if stream.features is not None:
+        return stream.features
+    return dict.fromkeys(next(iter(stream), {}))
+
+
+def undecoded(stream: IterableDataset) -> IterableDataset:
+    return stream if stream.features is None else stream.decode(False)
+
+
+def stream_records(place: str, stream: IterableDataset, options: DataOptions) -> IterableDataset:
+    """One record for each row. A bad row has no texts, and its `problem` says why."""
+    features = features_of(stream)
+    convert = partial(_record, place, columns_of(place, features, options), features)
+    return undecoded(stream.with_format(None)).map(convert, with_indices=True, remove_columns=list(features))
+
+
+def stream_splits(
+    source: object, parts: Mapping[str, IterableDataset], options: DataOptions
+) -> dict[str, IterableDataset]:
+    by_split: dict[str, list[IterableDataset]] = {}
+    for name, part in parts.items():
+        column = columns_of(source, features_of(part), options).others.get("split")
+        # Each filter reads its part to the end, so the column counts only where nothing else tells splits.
+        if column and len(parts) == 1:
+            pieces = {split: undecoded(part).filter(partial(_is_in, split, column)) for split in SPLITS}
+        else:
+            pieces = {split_of_part(name, parts): part}
+        for split, piece in pieces.items():
+            by_split.setdefault(split, []).append(piece)
+    return {
+        split: stream_records(
+            f"{source}, {split}", pieces[0] if len(pieces) == 1 else concatenate_datasets(pieces), options
+        )
+        for split, pieces in by_split.items()
+    }
+
+
+def start_of(stream: Iterable[dict[str, Any]], place: str, images: int) -> tuple[Dataset, list[str]]:
+    """The first images with the texts of all their rows so far, and the problems met on the way."""
+    records: dict[str, dict[str, Any]] = {}
+    problems = []
+    for row in stream:
+        if row.get("problem"):
+            problems.append(row["problem"])
+            continue
+        if row["image_id"] not in records and len(records) == images:
+            break
+        record = records.setdefault(row["image_id"], {key: row[key] for key in row if key not in PLACES})
+        for kind in PLACES.keys() & row.keys():
+            record.setdefault(kind, []).extend(row[kind])
+            record.setdefault(PLACES[kind], []).extend([f"{place}, image {len(records)}"] * len(row[kind]))
+    return to_dataset(list(records.values())), problems
+
+
+def hold_out_start(stream: IterableDataset, place: str, images: int) -> tuple[IterableDataset, Dataset]:
+    """Returns (train, validation). Every tenth image is held out, so a short stream keeps most of its own."""
+    validation, _ = start_of(_every_tenth_image(stream, images), place, images)
+    if not len(validation):
+        raise InputError(
+            f"{place} has fewer than 2 usable images and no validation split, so none can be held out for "
+            "validation. Run `hf-multiloss check` on it, or add images."
+        )
+    return stream.filter(partial(_is_not_among, frozenset(validation["image_id"][:]))), validation
+
+
+def _every_tenth_image(stream: IterableDataset, images: int) -> Iterator[dict[str, Any]]:
+    period = round(1 / HELD_OUT_SHARE)
+    numbers: dict[str, int] = {}
+    for record in stream:
+        if not record.get("problem"):
+            number = numbers.setdefault(record["image_id"], len(numbers))
+            if number >= images * period:
+                return
+            if number % period == 1:  # Not the first, which may be the only one.
+                yield record
+
+
+def _record(
+    place: str, columns: Columns, features: Mapping[str, Any], cells: Mapping[str, Any], index: int
+) -> dict[str, Any]:
+    image = _with_bytes(cells.get(columns.image))
+    row = read_row(f"{place}[{index}]", {**cells, columns.image: _name_of(image)}, columns, features)
+    image_id = row.image if isinstance(image, str) else content_id(image)
+    faults = row.faults() or [NO_IMAGE] * (not image_id)
+    extras = {"label": row.label, "concepts": row.concepts, **(row.extras or {})}
+    record = {"image": image, "image_id": image_id} | {
+        key: one for key, one in extras.items() if one is not None
+    }
+    if not faults:
+        return record | row.texts()
+    kinds = [kind for kind in PLACES if getattr(row, kind) is not None]
+    return record | {kind: [] for kind in kinds} | {"problem": f"{row.place}: {'; '.join(faults)}"}
+
+
+def _name_of(image: Any) -> Any:
+    return None if isinstance(image, Image.Image) else image
+
+
+def _with_bytes(image: Any) -> Any:
+    if isinstance(image, bytes):
+        return {"bytes": image, "path": None}
+    # A streamed Hub folder of image files gives only their addresses.
+    if isinstance(image, dict) and not image.get("bytes") and _is_on_hub(image.get("path") or ""):
+        try:
+            with fsspec.open(image["path"]) as file:
+                return {**image, "bytes": file.read()}
+        except OSError:
+            return image
+    return image
+
+
+def _is_on_hub(path: str) -> bool:
+    return path.rpartition("::")[2].startswith("hf://")
+
+
+def _is_in(split: str, column: str, cells: Mapping[str, Any]) -> bool:
+    """A row of no known split goes to train, where it shows as a problem."""
+    return (split_called(str(cells[column])) or "train") == split
+
+
+def _is_not_among(image_ids: Collection[str], record: Mapping[str, Any]) -> bool:
+    return record["image_id"] not in image_ids

@@ -1,0 +1,168 @@
+"""A recipe's data and starting model: the user's, or the demo's."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+
+from hf_multiloss.common.errors import MAX_LISTED, InputError, counted, listing
+from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.data.check import WITHOUT_A_MODEL, TextLimits, check, collecting_notices, probe_images
+from hf_multiloss.data.labels import add_labels
+from hf_multiloss.data.load import Reading, read_source
+from hf_multiloss.data.options import options_in
+from hf_multiloss.data.records import TextKind, captions_of, questions_of
+from hf_multiloss.data.rows import FIX_OR_SKIP, describe
+from hf_multiloss.data.sources.streams import hold_out_start, start_of
+from hf_multiloss.data.splits import MAX_HELD_OUT, hold_out, sample
+from hf_multiloss.experiment.demo import scenes
+from hf_multiloss.experiment.demo.settings import DEMO_FOLDER, DEMO_SCENES
+from hf_multiloss.experiment.flags import RecipeArguments
+from hf_multiloss.experiment.models import open_text_limits
+from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.checkpoints import run_folder
+
+SEE_ALL = "`hf-multiloss check` lists them all."
+
+SHUFFLE_BUFFER = 1000
+
+
+def load_splits(
+    recipe: RecipeArguments, args: MultiLossArguments, default: str | None = None, questions: bool = False
+) -> dict[str, Any]:
+    """`train`, `validation`, and `test` with `--do_predict`, cut to the sample limits and checked.
+
+    `default` names the model whose tokenizer counts if the flags name none. The run uses captions, or
+    `questions`. With `--streaming`, train is a stream and the others are lists.
+    """
+    folder = Path(args.output_dir)
+    run_folder.claim(folder, args.resume_from_checkpoint, args.overwrite_output_dir)
+    source = recipe.dataset_name
+    if source is None:
+        args.say("No --dataset_name was given, so this is the demo, on generated scenes.")
+        source = str(folder / DEMO_FOLDER)
+        with args.main_process_first(local=False):
+            if args.process_index == 0:
+                scenes.write_scenes(Path(source), DEMO_SCENES, questions)
+    with collecting_notices() as notices:
+        found = read_source(source, options_in(recipe), recipe.streaming)
+        if isinstance(found, Reading):
+            stream, reading = None, _cut_to_limits(found, recipe, args)
+        else:
+            stream, reading = _cut_streams(source, found, recipe, args)
+    kind: Any = "questions" if questions else "captions"
+    data = vet(reading, notices, kind, _text_limits(recipe, args, default), args)
+    if recipe.labels_file is not None:
+        data = add_labels(data, recipe.labels_file)
+    if not recipe.streaming:
+        return data
+    if stream is None:  # Files are often sorted by class, which a buffer would not undo.
+        stream = data.pop("train").shuffle(args.sampling_seed, keep_in_memory=True).to_iterable_dataset()
+    shuffled = stream.shuffle(args.sampling_seed, buffer_size=SHUFFLE_BUFFER)
+    return {"train": shuffled, **{split: list(records) for split, records in data.items()}}
+
+
+def _cut_to_limits(reading: Reading, recipe: RecipeArguments, args: MultiLossArguments) -> Reading:
+    data, seed = dict(reading.data), args.sampling_seed
+    limits = _limits(recipe, args)
+    try:
+        _require_splits(reading.source, data, limits)
+        if "validation" not in data:
+            data["train"], data["validation"] = hold_out(data["train"], seed)
+            _say_held_out(data["validation"], args)
+    except InputError:
+        if reading.problems:  # The bad rows may be why so little is left.
+            return reading._replace(data={})
+        raise
+    return reading._replace(data={split: sample(data[split], limit, seed) for split, limit in limits.items()})
+
+
+def _cut_streams(
+    source: str, streams: dict[str, IterableDataset], recipe: RecipeArguments, args: MultiLossArguments
+) -> tuple[IterableDataset, Reading]:
+    """The training stream, and the start of the others in memory."""
+    if recipe.labels_file is not None:
+        raise InputError(
+            "--labels_file cannot label a stream. Give the data a label column, or drop --streaming."
+        )
+    limits = _limits(recipe, args)
+    _require_splits(source, streams, limits)
+    train, most = streams["train"], limits.pop("train")
+    data, problems = {}, []
+    for split, limit in limits.items():
+        data[split], faults = start_of(streams.get(split, ()), f"{source}, {split}", limit or MAX_HELD_OUT)
+        problems += faults
+        if split == "validation" and not (len(data[split]) or faults):
+            train, data[split] = hold_out_start(train, f"{source}, held out", limit or MAX_HELD_OUT)
+            _say_held_out(data[split], args)
+        elif not (len(data[split]) or faults):
+            raise InputError(f'"{source}" has no {split} split.')
+    return train if most is None else train.take(most), Reading(source, data, problems, len(problems))
+
+
+def _limits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, int | None]:
+    evaluated = ("validation", "test") if args.do_predict else ("validation",)
+    return {"train": recipe.max_train_samples, **dict.fromkeys(evaluated, recipe.max_eval_samples)}
+
+
+def _require_splits(source: object, data: dict[str, Any], wanted: dict[str, Any]) -> None:
+    for split in wanted:
+        if split not in data and split != "validation":
+            raise InputError(
+                f'"{source}" has no {split} split, only {", ".join(data)}. '
+                f'Add one, or rename a file or folder so that it says "{split}".'
+            )
+
+
+def _say_held_out(validation: Any, args: MultiLossArguments) -> None:
+    args.say(f"The data has no validation split, so {len(validation)} images are held out.")
+
+
+def _text_limits(recipe: RecipeArguments, args: MultiLossArguments, default: str | None) -> TextLimits:
+    name = recipe.model_name_or_path or recipe.text_model_name_or_path or default
+    if name and not recipe.starts_from_nothing:
+        # Loading the model will say what is wrong with it. The data's problems need not wait for that.
+        with suppress(InputError):
+            return open_text_limits(name, args.prompt, args.extend_vocabulary and not args.freeze_text)
+    return WITHOUT_A_MODEL
+
+
+def vet(
+    reading: Reading, notices: Sequence[str], kind: TextKind, limits: TextLimits, args: MultiLossArguments
+) -> dict[str, Dataset]:
+    """Says what it finds. Gives the usable records, if there are no others or these may be skipped."""
+    source, data = reading.source, reading.data
+    if len(set(from_all_processes((len(reading.problems), *map(len, data.values()))))) > 1:
+        raise InputError(f"{source} is not the same for all processes. Copy all of it to every machine.")
+    for records in data.values():
+        if len(records):  # These say which recipe suits the other kind of text.
+            (questions_of if kind == "questions" else captions_of)(records[0])
+    shares = from_all_processes(probe_images(data, args.process_index, args.world_size))
+    findings = check(data, {key: probe for share in shares for key, probe in share.items()}, limits, [kind])
+    if findings.summary:
+        args.say(f"Checked {source}:\n{listing(findings.summary, None)}")
+    if notices or findings.notices:
+        args.say(f"Notices:\n{listing([*findings.notices, *notices])}")
+    problems = reading.problems + findings.problems
+    described = describe(source, problems) + f"\n{SEE_ALL}" * (len(problems) > MAX_LISTED)
+    emptied = [split for split, records in findings.data.items() if not len(records)]
+    if problems and (emptied or not data):
+        left = (
+            f"Nothing usable is left of {' and '.join(emptied)}"
+            if emptied
+            else "Too little is left to train on"
+        )
+        raise InputError(f"{described}\n{left}. Fix these.")
+    if problems and not args.skip_bad_records:
+        raise InputError(f"{described}\n{FIX_OR_SKIP}")
+    if problems:
+        lost = {
+            "bad row": reading.bad_rows,
+            "unreadable image": findings.bad_images,
+            "long text": findings.long_texts,
+        }
+        skipped = ", ".join(counted(count, name) for name, count in lost.items() if count)
+        args.say(f"{described}\nSkipped {skipped}.")
+    return findings.data

@@ -1,0 +1,100 @@
+"""Scoring a finished run, writing its results, and telling the user how it went."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_multiloss.common import run_files
+from hf_multiloss.common.staging import staged_files
+from hf_multiloss.data.records import Records, questions_of, without_images
+from hf_multiloss.models.base import PROJECTIONS
+from hf_multiloss.reporting import scores
+from hf_multiloss.reporting.report import sparing_the_run, write_report
+from hf_multiloss.reporting.thumbnails import keep_thumbnails
+from hf_multiloss.training.checkpoints.run_folder import write_json_lines
+from hf_multiloss.training.plan.records import evaluation_records
+from hf_multiloss.training.trainer import MultiLossTrainer
+
+EXAMPLES = 4
+
+
+def report_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: Any, training: Any) -> None:
+    """`before` is what `trainer.predict` gave for the starting model, and `training` what `train` gave."""
+    args, after = trainer.args, trainer.final_evaluation()
+    metrics = {**before.metrics, **training.metrics, **after.metrics}
+    rows = {"validation": _prediction_rows(trainer.cases(data["validation"]), after, before)}
+    if args.do_predict:
+        test: Any = trainer.predict(data["test"])
+        metrics |= test.metrics
+        rows["test"] = _prediction_rows(trainer.cases(data["test"]), test)
+    if trainer.is_world_process_zero():
+        _save(trainer, metrics, rows)
+    args.say(summary(metrics, rows["validation"]))
+    if args.load_best_model_at_end:
+        kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
+        args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
+    if args.write_report and trainer.is_world_process_zero():
+        _write_report(trainer, data["validation"])
+
+
+def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool) -> None:
+    args, model = trainer.args, trainer.model
+    job = ' --question "what is it?"' * (model.task == "vqa")
+    if model.task in ("retrieval", "dual_encoder") and not model.is_trained("classifier"):
+        job = f' --{"query" if model.is_trained(*PROJECTIONS) else "match"} "a text"'
+    args.say(f"\nSaved. Use it with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} IMAGES...{job}")
+    if is_demo:
+        args.say("That was the demo. Fine-tune a pretrained model on your own images with:")
+        script = f"recipes/{model.task}.py"
+        start = script if Path(script).exists() else f"-m hf_multiloss.recipes.{model.task}"
+        args.say(f"  accelerate launch {start} --dataset_name my-photos/ --output_dir my-model")
+
+
+def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
+    verdict = [f"\n{setback}"] if (setback := scores.setback(metrics)) else []
+    return "\n".join([*_table(metrics), *_examples(rows), *verdict])
+
+
+def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
+    with staged_files(Path(trainer.args.output_dir)) as folder:
+        trainer.state.save_to_json(str(folder / run_files.LOGS))
+        (folder / run_files.METRICS).write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
+        for split, predictions in rows.items():
+            write_json_lines(folder / ("test_" * (split == "test") + run_files.PREDICTIONS), predictions)
+
+
+def _write_report(trainer: MultiLossTrainer, validation: Records) -> None:
+    folder, asks = Path(trainer.args.output_dir), trainer.model.task == "vqa"
+    with sparing_the_run():
+        records = evaluation_records(validation, trainer.args)
+        counts = (len(questions_of(record)) if asks else 1 for record in without_images(records))
+        record_of_row = [index for index, count in enumerate(counts) for _ in range(count)]
+        keep_thumbnails(folder, lambda row: records[record_of_row[row]]["image"])
+    if write_report([folder], folder / run_files.REPORT):
+        trainer.args.say(f"\nOpen the report in a browser: {folder / run_files.REPORT}")
+
+
+def _prediction_rows(cases: list[dict[str, Any]], after: Any, before: Any = None) -> list[dict[str, Any]]:
+    earlier = [{"before": text} for text in before.predictions] if before else [{}] * len(cases)
+    return [
+        case | {"prediction": text} | more
+        for case, text, more in zip(cases, after.predictions, earlier, strict=False)  # there may be no texts
+    ]
+
+
+def _table(metrics: dict[str, float]) -> Iterator[str]:
+    columns, names = scores.columns(metrics), scores.shown_names(metrics)
+    width = max(map(len, names), default=0)
+    yield "\n" + " " * width + "".join(f"{title:>9}" for title in columns.values())
+    for name in names:
+        values = (metrics.get(f"{prefix}_{name}") for prefix in columns)
+        yield f"{name:<{width}}" + "".join(" " * 9 if value is None else f"{value:9.3f}" for value in values)
+
+
+def _examples(rows: list[dict[str, Any]]) -> Iterator[str]:
+    for row in rows[:: len(rows) // EXAMPLES or 1][:EXAMPLES]:
+        yield f"\n{row.get('image_id', '')}  {row.get('question', '')}".rstrip()
+        yield f"  reference  {row['references'][0]}"
+        yield f"  before     {row['before'][:100]}\n  after      {row['prediction']}"

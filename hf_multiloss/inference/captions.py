@@ -1,0 +1,75 @@
+"""Captions for one batch, and the search settings and scores that answers share with them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.batches.ids import tokenize
+from hf_multiloss.inference.detokenize import decode
+from hf_multiloss.models.blip import MultiLossBlip
+
+# For a checkpoint that was saved without settings of its own.
+BEAMS, CAPTION_TOKENS, ANSWER_TOKENS = 3, 40, 10
+WITH_SCORES: dict[str, Any] = {"return_dict_in_generate": True, "output_scores": True}
+
+
+class Prediction(NamedTuple):
+    """A caption, an answer or a class."""
+
+    text: str
+    score: float
+
+
+def search_settings(model: MultiLossBlip, prompt_tokens: int = 0, **given: Any) -> dict[str, Any]:
+    """Options for `generate`: those given, else the model's, else ours. `None` counts as not given."""
+    ours = {"num_beams": BEAMS, "max_new_tokens": ANSWER_TOKENS if model.task == "vqa" else CAPTION_TOKENS}
+    saved = {name: getattr(model.generation_config, name) for name in ours}
+    settings: dict[str, Any] = {}
+    for source in (ours, saved, given):
+        settings |= {name: value for name, value in source.items() if value is not None}
+    for name in ("num_beams", "max_new_tokens", "repetition_penalty"):
+        if not 0 < settings.get(name, 1) < math.inf:
+            raise InputError(f"{name} is {settings[name]}. Give a positive number.")
+    room = model.max_text_tokens - prompt_tokens - 1
+    if room < 1:
+        raise InputError(f"The prompt has {prompt_tokens} tokens, which leaves no room for a caption.")
+    if settings.get("num_return_sequences", 1) != 1:
+        raise InputError("There is one text for each input. For num_return_sequences, call `model.generate`.")
+    if "max_length" in settings:
+        raise InputError("Give max_new_tokens in place of max_length, which would count the prompt too.")
+    # Stock checkpoints set max_length, which would draw a warning at every batch.
+    return settings | {"max_new_tokens": min(settings["max_new_tokens"], room), "max_length": None}
+
+
+def write_captions(
+    model: MultiLossBlip, processor: Any, image_states: Tensor, prompt: str | None = None, **options: Any
+) -> list[Prediction]:
+    """Captions without their prompt, which by default is the one that the model was trained with.
+
+    The score is the geometric mean of the tokens' probabilities, after any repetition penalty.
+    """
+    [prompt_ids] = tokenize(processor, [model.config.multiloss["prompt"] if prompt is None else prompt])
+    settings = search_settings(model, len(prompt_ids) - 2, **options) | WITH_SCORES
+    output = model.generate(image_states=image_states, input_ids=torch.tensor([prompt_ids]), **settings)
+    texts, log_probabilities, lengths = read_output(model, processor, output, len(prompt_ids) - 1)
+    return list(map(Prediction, texts, (log_probabilities / lengths).exp().tolist()))
+
+
+def read_output(
+    model: MultiLossBlip, processor: Any, output: Any, start: int
+) -> tuple[list[str], Tensor, Tensor]:
+    """Each text from token `start` on, with its log-probability and its number of tokens."""
+    written, beams = output.sequences[:, start:], getattr(output, "beam_indices", None)
+    rows = torch.arange(len(written), device=written.device)
+    chosen = []
+    for position, tokens in enumerate(written.T):
+        scores = output.scores[position]  # beam search has already taken the log-softmax
+        chosen.append(
+            scores.log_softmax(-1)[rows, tokens] if beams is None else scores[beams[:, position], tokens]
+        )
+    ends = written == model.config.text_config.sep_token_id
+    real = ends.cumsum(1) - ends.long() == 0
+    return decode(processor.tokenizer, written), torch.stack(chosen, 1).where(real, 0).sum(1), real.sum(1)

@@ -1,0 +1,64 @@
+"""What a run leaves in its folder, and keeping one run from destroying another."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_multiloss.common import staging
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.run_files import LOGS, METRICS, PREDICTIONS, REPORT, THUMBNAILS, checkpoints
+from hf_multiloss.publishing.uploads import UPLOADING
+from hf_multiloss.training.checkpoints.resume import FACTS_FILE
+
+RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS)
+
+
+def claim(folder: Path, resume: str | bool | None, overwrite: bool) -> Path | None:
+    """Checks that a run may write to the folder, and gives the checkpoint to resume from, if any."""
+    if folder.is_file():
+        raise InputError(f'--output_dir "{folder}" is a file. Give a folder.')
+    taken = checkpoints(folder) or any((folder / name).exists() for name in (*RESULTS, "model.safetensors"))
+    checkpoint = None
+    if resume:
+        source = folder if resume is True else Path(resume)
+        # A run that was killed before its first checkpoint starts again.
+        if (taken or source.resolve() != folder.resolve()) and not (checkpoint := last_checkpoint(source)):
+            raise InputError(f'--resume_from_checkpoint: "{source}" holds no complete checkpoint.')
+    if taken and not overwrite and not belongs_to(checkpoint, folder):
+        raise InputError(
+            f'"{folder}" already holds a run or a model. Choose another --output_dir, go on with '
+            "--resume_from_checkpoint, or replace it with --overwrite_output_dir."
+        )
+    return checkpoint
+
+
+def belongs_to(checkpoint: Path | None, folder: Path) -> bool:
+    return checkpoint is not None and checkpoint.resolve().parent == folder.resolve()
+
+
+def clear(folder: Path) -> None:
+    """Removes an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
+    for checkpoint in [*checkpoints(folder), *folder.glob(f"{UPLOADING}-*")]:
+        staging.remove(checkpoint)
+    for name in (*RESULTS, REPORT, THUMBNAILS):
+        (folder / name).unlink(missing_ok=True)
+
+
+def rotate(folder: Path, limit: int | None, keep: Collection[Path]) -> None:
+    found = checkpoints(folder)
+    names = {path.name for path in keep}
+    if limit and limit > 0:
+        for checkpoint in [path for path in found if path.name not in names][: max(0, len(found) - limit)]:
+            staging.remove(checkpoint)
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    """The folder itself if it is a checkpoint, else the last complete one in it."""
+    candidates = [*reversed(checkpoints(folder)), folder]
+    return next((one for one in candidates if (one / FACTS_FILE).exists() and (one / LOGS).exists()), None)
+
+
+def write_json_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)

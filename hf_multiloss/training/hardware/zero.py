@@ -1,0 +1,110 @@
+"""DeepSpeed shards the weights, gradients and optimizer state. All else stays as it is without it.
+
+Its own half-precision modes would round the stored weights, so it runs in fp32 around an autocast forward.
+"""
+
+import os
+import socket
+import warnings
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import is_deepspeed_available, parse_flag_from_env
+from transformers import TrainerCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from hf_multiloss.common.errors import InputError
+
+
+def launcher_wants_deepspeed() -> bool:
+    return parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
+
+
+def prepare_process(config: Any) -> None:
+    if not is_deepspeed_available():
+        raise InputError("DeepSpeed is not installed. Run pip install deepspeed.")
+    if parse_flag_from_env("ACCELERATE_USE_CPU"):
+        raise InputError("accelerate launch --cpu turns DeepSpeed off. Give the script --use_cpu instead.")
+    if isinstance(config, str) and not config.startswith("{") and not Path(config).is_file():
+        raise InputError(f'--deepspeed: there is no file "{config}".')
+    # DeepSpeed needs a process group even for one process, and a plain launch describes none.
+    if "LOCAL_RANK" not in os.environ:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        os.environ.update(address, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+
+
+def take_precision(config: dict[str, Any]) -> str | None:
+    """Turns DeepSpeed's own half precision off, and gives the one that the config asked for."""
+    asked = [name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True]
+    config.pop("torch_autocast", None)
+    config.update(fp16={"enabled": False}, bf16={"enabled": False})
+    return asked[0] if asked else None
+
+
+def check_config(args: Any) -> None:
+    """Refuses a config that contradicts the flags, and drops what the flags decide."""
+    config = args.deepspeed_plugin.deepspeed_config
+    if zero_stage(args) not in (1, 2, 3):
+        raise InputError("The DeepSpeed config sets no ZeRO stage. Give 1, 2 or 3, or leave DeepSpeed out.")
+    for name, value in _settings_from_flags(args).items():
+        unset = 1 if name == "gradient_accumulation_steps" else None  # Accelerate puts 1 where there is none
+        if config.get(name) not in (unset, "auto", value):
+            raise InputError(
+                f'The DeepSpeed config has "{name}": {config[name]}, but the flags give {value}. '
+                'Set it to "auto".'
+            )
+    for name in ("optimizer", "scheduler"):  # theirs would lose the heads' learning rate
+        if config.pop(name, None) and args.process_index == 0:
+            warnings.warn(f'The DeepSpeed config\'s "{name}" is not used: the flags set it.', stacklevel=2)
+    if hasattr(args, "hf_deepspeed_config"):
+        args.hf_deepspeed_config.mismatches.clear()  # all settled above
+    load_models_whole()
+
+
+def complete_config(args: Any) -> None:
+    config = args.deepspeed_plugin.deepspeed_config
+    config.update(_settings_from_flags(args))
+    # torch's fused AdamW runs on the CPU too, and needs no compiler.
+    config.setdefault("zero_force_ds_cpu_optimizer", False)
+
+
+def load_models_whole() -> None:
+    """Keeps `from_pretrained` from sharding at once: parts are built from the loaded weights afterwards."""
+    unset_hf_deepspeed_config()
+
+
+def zero_stage(args: Any) -> int:
+    plugin = args.deepspeed_plugin
+    return plugin.get_value("zero_optimization.stage", 0) if plugin else 0
+
+
+class ScaleLossForFp16(TrainerCallback):
+    """Gives the fp32 ZeRO optimizer the loss scaling of torch's `GradScaler`. Checkpoints hold its state.
+
+    DeepSpeed's `torch_autocast` mode is no substitute: it clips the gradient before unscaling it.
+    """
+
+    def on_train_begin(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
+
+        zero = optimizer.optimizer
+        if not zero.dynamic_loss_scale:
+            zero.dynamic_loss_scale = True
+            zero.loss_scaler = DynamicLossScaler(
+                init_scale=2.0**16,
+                scale_window=2000,
+                min_scale=1,
+                delayed_shift=1,
+                consecutive_hysteresis=False,
+                raise_error_at_min_scale=False,
+            )
+
+
+def _settings_from_flags(args: Any) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
+        "gradient_accumulation_steps": args.gradient_accumulation_steps,
+        "train_batch_size": args.records_per_step,
+        "gradient_clipping": args.max_grad_norm,
+    }

@@ -1,0 +1,178 @@
+"""Making a step fit the device. Checkpointing and smaller micro-batches leave its gradient as it is."""
+
+import heapq
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.utils import send_to_device
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.data.records import Records, TextKind, without_images
+from hf_multiloss.models.layers.text_layer import without_folding
+from hf_multiloss.objective.autograd import leaving_no_trace
+from hf_multiloss.objective.step import Step
+from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.hardware.device import GIB, autocast, free_device_bytes
+from hf_multiloss.training.hardware.zero import zero_stage
+from hf_multiloss.training.weights.sketch import SKETCH_SIZE
+
+USABLE_SHARE = 0.9  # the rest is for the allocator's gaps, kernel workspaces and the draw of negatives
+
+
+class Plan(NamedTuple):
+    batch_size: int
+    checkpointing: bool
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that the tensors made under it held at one time, on any device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self._held = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
+        return result
+
+    def _count(self, size: int) -> None:
+        self._held += size
+        self.peak = max(self.peak, self._held)
+
+
+def state_bytes(model: Any, processes: int = 1, stage: int = 0, offload: bool = False) -> float:
+    """What one process holds all the time: fp32 weights, gradients and AdamW's two moments."""
+    weights, trained = _weight_bytes(model)
+    if not stage:
+        return weights + trained * (3 + (processes > 1))  # DDP copies the gradients into its buckets
+    optimizer = 0 if offload else 3 * trained / processes  # ZeRO keeps a master copy beside the moments
+    return weights / (processes if stage == 3 else 1) + trained / (processes if stage > 1 else 1) + optimizer
+
+
+def monitor_bytes(model: Any, stage: int = 0) -> float:
+    """What a measurement needs beyond a step: its sketches, and whole what ZeRO holds only in shards."""
+    weights, trained = _weight_bytes(model)
+    sketches = min(4 * SKETCH_SIZE, trained) * (2 * len(model.losses.active) + 2)
+    return sketches + trained * (stage > 1) + weights * (stage == 3)
+
+
+def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpointing: bool) -> float:
+    """The peak of one forward and backward pass above `state_bytes`. It leaves the model as it was."""
+    was_training, was_checkpointing = model.training, model.is_activation_checkpointing
+    place = Step([batch], seed=0).places[0]
+    if checkpointing and not was_checkpointing:
+        model.activation_checkpointing_enable()
+    try:
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        # One longer text would end folding for its whole batch.
+        with leaving_no_trace(model), without_folding(model), PeakMemory() as memory:
+            model.losses.start_step(model)  # so that a teacher counts
+            with autocast(model.device, precision):
+                loss = model.train()(**send_to_device(batch, model.device), place=place).loss
+            loss.backward()
+        return memory.peak
+    except torch.OutOfMemoryError:
+        return math.inf
+    finally:
+        model.train(was_training).zero_grad()
+        if not was_checkpointing:
+            model.activation_checkpointing_disable()
+
+
+def fit_to_memory(
+    model: Any, records: Records, kind: TextKind, collate: Callable, args: MultiLossArguments
+) -> str | None:
+    """Tries the heaviest records, and changes `args` until they fit. Gives a note on any change."""
+    limit = args.memory_limit_gb * GIB if args.memory_limit_gb else free_device_bytes(args.device)
+    if limit is None:
+        return None
+    offload = bool(args.deepspeed_plugin and args.deepspeed_plugin.hf_ds_config.is_offload())
+    state = state_bytes(model, args.world_size, zero_stage(args), offload)
+    if args.monitor_steps != 0 and len(model.losses.active) > 1:
+        state += monitor_bytes(model, zero_stage(args))
+    asked = Plan(args.per_device_train_batch_size, bool(args.activation_checkpointing))
+    heaviest = _heaviest(records, kind, asked.batch_size, args.max_texts_per_image)
+    needed = state / USABLE_SHARE
+    for plan in _plans(asked, args):
+        if state / USABLE_SHARE <= limit:
+            batch = _all_distinct(collate(heaviest[: plan.batch_size]), model)
+            batch.pop("faults", None)  # the run reports them when it meets them
+            needed = (
+                state + activation_bytes(model, batch, args.precision, plan.checkpointing)
+            ) / USABLE_SHARE
+        if all(from_all_processes(needed <= limit)):
+            return None if plan == asked else _adopt(plan, args, needed, limit)
+    need = f"at least {needed / GIB:.3g} GB" if math.isfinite(needed) else "more"
+    raise InputError(
+        f"The device has {limit / GIB:.3g} GB free, but training needs {need}. Try --use_peft, "
+        "--freeze_vision, a smaller --image_size, --max_texts_per_image 1, or ZeRO offload with "
+        "accelerate_configs/zero2_offload.yaml. --memory_limit_gb overrides the free memory."
+    )
+
+
+def _weight_bytes(model: Any) -> tuple[int, int]:
+    """Of all weights, and of those that train."""
+    sizes = [(4 * weight.numel(), weight.requires_grad) for weight in model.parameters()]
+    return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+
+
+def _plans(asked: Plan, args: MultiLossArguments) -> Iterator[Plan]:
+    yield asked
+    checkpointing = not args.checkpointing_was_refused
+    if checkpointing != asked.checkpointing:
+        yield Plan(asked.batch_size, checkpointing)
+    if args.exact_accumulation:  # otherwise a smaller micro-batch has fewer negatives
+        sizes = range(asked.batch_size // 2, 0, -1)
+        yield from (Plan(size, checkpointing) for size in sizes if asked.batch_size % size == 0)
+
+
+def _adopt(plan: Plan, args: MultiLossArguments, needed: float, limit: float) -> str:
+    args.gradient_accumulation_steps *= args.per_device_train_batch_size // plan.batch_size
+    if plan.batch_size < args.per_device_train_batch_size:
+        args.per_device_eval_batch_size = min(args.per_device_eval_batch_size, plan.batch_size)
+    args.per_device_train_batch_size = plan.batch_size
+    args.activation_checkpointing = args.gradient_checkpointing = plan.checkpointing
+    return (
+        f"To fit {limit / GIB:.3g} GB, this run uses --per_device_train_batch_size {plan.batch_size} "
+        f"--gradient_accumulation_steps {args.gradient_accumulation_steps} "
+        f"--activation_checkpointing {plan.checkpointing}, which needs about {needed / GIB:.3g} GB. "
+        f"A step still has {args.records_per_step} images and the same gradient."
+    )
+
+
+def _heaviest(records: Records, kind: TextKind, count: int, most_texts: int | None) -> list[dict[str, Any]]:
+    longest = [
+        sorted(record[kind], key=_size, reverse=True)[:most_texts] for record in without_images(records)
+    ]
+    chosen = heapq.nlargest(count, range(len(longest)), key=lambda index: sum(map(_size, longest[index])))
+    return [{**records[index], kind: longest[index]} for index in chosen]
+
+
+def _all_distinct(batch: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Equal texts and equal beginnings are computed once, but other records may have none."""
+    vocabulary = model.config.text_config.vocab_size
+    for name in {"input_ids", "answer_ids"} & set(batch):
+        batch[name][:, 1:2] = torch.arange(len(batch[name]))[:, None] % vocabulary
+    return batch | {name: torch.arange(len(batch[name])) for name in ("image_keys", "text_keys")}
+
+
+def _size(text: Any) -> int:
+    """Characters of a caption, or of a question with its answers."""
+    return len(text) if isinstance(text, str) else len(text["question"]) + sum(map(len, set(text["answers"])))
+
+
+def _storages(tree: Any) -> dict[int, Any]:
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return {id(storage): storage for storage in storages}

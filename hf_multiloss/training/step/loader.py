@@ -1,0 +1,94 @@
+"""Feeding the model one step at a time."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.batches.samplers import DrawnRecords, StepSampler
+from hf_multiloss.data.batches.streams import StreamSampler
+from hf_multiloss.data.records import Records
+from hf_multiloss.training.arguments.arguments import MultiLossArguments
+
+
+class StepLoader(DataLoader):
+    """One process's micro-batches, on the CPU. The sampler shards, so Accelerate must not do so again."""
+
+    def __init__(
+        self,
+        records: Records,
+        sampler: StepSampler | StreamSampler,
+        collate: Callable[..., Any],
+        args: MultiLossArguments,
+    ) -> None:
+        super().__init__(
+            DrawnRecords(records),  # type: ignore[arg-type]
+            batch_sampler=sampler,
+            collate_fn=collate,
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            persistent_workers=args.dataloader_persistent_workers,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+            worker_init_fn=shield_worker,
+            generator=torch.Generator(),  # or starting an epoch would draw from the run's random state
+        )
+        self.records = records
+        self.step_sampler: Any = sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        if isinstance(self.step_sampler, StepSampler):  # a stream's run is one epoch
+            self.step_sampler.set_epoch(epoch)
+
+    def steps(self) -> Iterator[list[dict[str, Any]]]:
+        batches = iter(self)
+        for rounds in self.step_sampler.rounds_per_step():
+            yield list(islice(batches, rounds))
+
+
+def count_records(records: Any, role: str) -> int:
+    if isinstance(records, dict) or not hasattr(records, "__len__"):
+        raise InputError(f'The {role} data must be one list or Dataset of records, such as data["train"].')
+    if len(records) == 0:
+        raise InputError(f"The {role} data has no records.")
+    return len(records)
+
+
+def training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:
+    step_size = args.records_per_step
+    count = count_records(records, "training")
+    if args.dataloader_drop_last and count < step_size:
+        raise InputError(f"--dataloader_drop_last leaves nothing of {count} records in steps of {step_size}.")
+    return StepSampler(
+        count,
+        step_size,
+        args.per_device_train_batch_size,
+        args.process_index,
+        args.world_size,
+        seed=args.sampling_seed,
+        drop_last=args.dataloader_drop_last,
+    )
+
+
+def stream_sampler(stream: Any, args: MultiLossArguments) -> StreamSampler:
+    rounds, batch_size = args.max_steps * args.gradient_accumulation_steps, args.per_device_train_batch_size
+    return StreamSampler(stream, rounds, batch_size, args.process_index, args.world_size, args.sampling_seed)
+
+
+def shield_worker(_worker: int) -> None:
+    """Launchers and schedulers signal a job's every process, but a loading worker must outlive the save."""
+
+    def obey_only_the_trainer() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):  # not on macOS or Windows
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_only_the_trainer, daemon=True).start()
