@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_multiloss.common.errors import InputError as InputError
     from hf_multiloss.common.errors import TrainingStopped as TrainingStopped
+    from hf_multiloss.common.errors import exit_on_input_error as exit_on_input_error
     from hf_multiloss.data.batches.collator import ImageTextCollator as ImageTextCollator
+    from hf_multiloss.data.labels import add_labels as add_labels
     from hf_multiloss.data.load import load_image_text as load_image_text
     from hf_multiloss.evaluation.metrics.evaluate_api import CaptionMetrics as CaptionMetrics
+    from hf_multiloss.experiment.data import load_splits as load_splits
+    from hf_multiloss.experiment.flags import RecipeArguments as RecipeArguments
+    from hf_multiloss.experiment.flags import parse_flags as parse_flags
+    from hf_multiloss.experiment.models import load_model as load_model
+    from hf_multiloss.experiment.results import write_results as write_results
     from hf_multiloss.inference.predictor import Predictor as Predictor
     from hf_multiloss.losses.classification import ClassificationLoss as ClassificationLoss
     from hf_multiloss.losses.concept_alignment import ConceptAlignmentLoss as ConceptAlignmentLoss
@@ -40,9 +47,16 @@ _MODULES = {
     "MultiLossBlip": "models.blip",
     "MultiLossTrainer": "training.trainer",
     "Predictor": "inference.predictor",
+    "RecipeArguments": "experiment.flags",
     "SigmoidLoss": "losses.sigmoid",
     "TrainingStopped": "common.errors",
+    "add_labels": "data.labels",
+    "exit_on_input_error": "common.errors",
     "load_image_text": "data.load",
+    "load_model": "experiment.models",
+    "load_splits": "experiment.data",
+    "parse_flags": "experiment.flags",
+    "write_results": "experiment.results",
 }
 __all__ = list(_MODULES)
 

@@ -9,9 +9,9 @@ Any other flag goes to the task's recipe. Repeat a command with its --output_dir
 import argparse
 from importlib import import_module
 
+from hf_multiloss import exit_on_input_error
 from hf_multiloss.ablation.runs import Ablation
-from hf_multiloss.ablation.table import METRICS
-from hf_multiloss.common.errors import exit_on_input_error
+from hf_multiloss.tasks import TASKS
 
 
 @exit_on_input_error()
@@ -19,7 +19,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("--task", choices=list(METRICS), default="caption")
+    parser.add_argument("--task", choices=list(TASKS), default="caption")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--metrics", nargs="+", help="the table's columns; by default the task's main ones")
     rows = parser.add_mutually_exclusive_group()
@@ -35,7 +35,7 @@ def main(arguments: list[str] | None = None) -> None:
     recipe = import_module(f"hf_multiloss.recipes.{own.task}")
     ablation = Ablation(own.task, flags, own.seeds, own.settings, own.subsets)
     ablation.train(recipe.main)
-    ablation.report(own.metrics or METRICS[own.task])
+    ablation.report(own.metrics or TASKS[own.task].metrics)
 
 
 if __name__ == "__main__":

@@ -4,29 +4,29 @@ accelerate launch recipes/caption.py                            # the offline de
 accelerate launch recipes/caption.py --dataset_name my-photos/  # your own images
 """
 
-from hf_multiloss import MultiLossTrainer
-from hf_multiloss.common.errors import exit_on_input_error
-from hf_multiloss.experiment.data import load_splits
-from hf_multiloss.experiment.demo.settings import DEMO_TRAINING
-from hf_multiloss.experiment.flags import parse_flags
-from hf_multiloss.experiment.models import load_blip
-from hf_multiloss.experiment.results import report_results, say_what_comes_next
-from hf_multiloss.training.plan.losses import choose_losses
+from hf_multiloss import (
+    MultiLossTrainer,
+    exit_on_input_error,
+    load_model,
+    load_splits,
+    parse_flags,
+    write_results,
+)
 
 DEFAULT_MODEL = "Salesforce/blip-image-captioning-large"
-DEMO_DEFAULTS = DEMO_TRAINING | {"num_train_epochs": 5}
 
 
 @exit_on_input_error()
 def main(arguments: list[str] | None = None) -> None:
-    recipe, args = parse_flags(DEMO_DEFAULTS, arguments)
-    losses = choose_losses("caption", args)
-    data = load_splits(recipe, args, DEFAULT_MODEL)
-    model, processor = load_blip(recipe, args, DEFAULT_MODEL)
+    recipe, args = parse_flags(
+        arguments, task="caption", default_model=DEFAULT_MODEL, demo={"num_train_epochs": 5}
+    )
+    data = load_splits(recipe, args)  # checked, cut to the sample limits, with a validation split
+    model, processor = load_model(recipe, args)
     trainer = MultiLossTrainer(
         model=model,
         processing_class=processor,
-        losses=losses,
+        losses="caption",  # or your own by name, which `parse_flags` also takes
         task="caption",
         args=args,
         train_dataset=data["train"],
@@ -34,13 +34,11 @@ def main(arguments: list[str] | None = None) -> None:
     )
 
     before = trainer.predict(data["validation"], metric_key_prefix="before")
-    training = trainer.train()
+    training = trainer.train(report=False)
     trainer.save_model(push=False)
-
-    report_results(trainer, data, before, training)
+    write_results(trainer, data, before, training)
     if args.push_to_hub:  # last, so that the card has the scores
-        trainer.push_to_hub(dataset=recipe.dataset_name)
-    say_what_comes_next(trainer, is_demo=recipe.dataset_name is None)
+        trainer.push_to_hub(save=False, dataset=recipe.dataset_name)
 
 
 if __name__ == "__main__":

@@ -9,16 +9,15 @@ from typing import Any
 
 from hf_multiloss.ablation.settings import Setting, choose_settings
 from hf_multiloss.ablation.table import table
-from hf_multiloss.common import run_files, staging
+from hf_multiloss.common import run_files
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import from_all_processes
-from hf_multiloss.common.staging import write_whole
+from hf_multiloss.common.staging import remove, write_whole
 from hf_multiloss.experiment.flags import given_flags, parse_flags
 from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments.weight_syntax import check_scheduled
 from hf_multiloss.training.checkpoints import run_folder
 from hf_multiloss.training.plan.losses import choose_losses
-from hf_multiloss.training.step.feature_cache import forget_features
 
 TABLE, COMPARISON, RECORD = "table.md", "comparison.html", "ablation_run.json"
 REFUSED = {
@@ -41,7 +40,7 @@ class Ablation:
         settings: Sequence[str] | None = None,
         subsets: bool = False,
     ) -> None:
-        _, self._args = parse_flags({}, flags)
+        _, self._args = parse_flags(flags, task)
         self._task, self._flags, self._seeds = task, list(flags), list(dict.fromkeys(seeds))
         self._folder = Path(self._args.output_dir)
         self._settings = choose_settings(_weights(task, self._args), settings, subsets)
@@ -52,17 +51,13 @@ class Ablation:
             self._check_nothing_has_changed(setting, seed)
 
     def train(self, recipe: Callable[[list[str]], Any]) -> None:
-        """Each seed starts with another setting, since its first run also pays for what later ones reuse."""
         if self._args.overwrite_output_dir and self._args.process_index == 0:
             # All at once, or after an interruption the rest of the old runs would count as finished.
             for setting, seed in product(self._settings, self._seeds):
                 run_folder.clear(self._folder_of(setting, seed))
-        for turn, seed in enumerate(self._seeds):
-            forget_features()  # another seed may draw other images
-            start = turn % len(self._settings)
-            for setting in self._settings[start:] + self._settings[:start]:
-                self._run(recipe, setting, seed)
-                gc.collect()  # a trainer holds its model in a cycle
+        for seed, setting in product(self._seeds, self._settings):
+            self._run(recipe, setting, seed)
+            gc.collect()  # a trainer holds its model in a cycle
 
     def report(self, metrics: Sequence[str]) -> None:
         if self._args.process_index == 0:
@@ -82,18 +77,17 @@ class Ablation:
         if is_done:
             return
         if args.process_index == 0:
-            folder.mkdir(parents=True, exist_ok=True)
             record = {"format": 1, "trained_with": self._identities[setting], "resumed": resumes}
             write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
         start = "--resume_from_checkpoint=true" if resumes else "--overwrite_output_dir"
         recipe([*self._flags, *setting.flags, f"--seed={seed}", f"--output_dir={folder}", start])
         for checkpoint in run_files.checkpoints(folder) if args.process_index == 0 else ():
-            staging.remove(checkpoint)  # with them, a dozen runs of the large model would fill 150 GB
+            remove(checkpoint)  # with them, a dozen runs of the large model would fill 150 GB
 
     def _identify(self, setting: Setting) -> dict[str, str]:
         """Checks the setting, and gives what decides its results."""
         flags = [*self._flags, *setting.flags]
-        given, (_, args) = given_flags(flags), parse_flags({}, flags)
+        given, (_, args) = given_flags(flags), parse_flags(flags, self._task)
         if refused := [name for name in REFUSED if name in given]:
             raise InputError(f"--{refused[0]} does not apply to an ablation: {REFUSED[refused[0]]}.")
         if args.deepspeed_plugin:

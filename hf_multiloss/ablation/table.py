@@ -9,12 +9,6 @@ from hf_multiloss.reporting.scores import shown_names
 
 Results = Sequence[Mapping[str, float]]  # a run's `all_results.json` for each seed
 
-METRICS = {
-    "caption": ("cider", "bleu4"),
-    "vqa": ("vqa_accuracy",),
-    "retrieval": ("text_to_image_r1", "reranked_text_to_image_r1"),
-    "dual_encoder": ("accuracy", "text_to_image_r1"),
-}
 # The 97.5th percentile of Student's t, for 2, 3, ... seeds. The last one serves for any more.
 STUDENT_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 NO_VALUE = "n/a"
@@ -24,8 +18,7 @@ SEVERAL_SEEDS = (
     "noise. The time is that of the fastest seed."
 )
 ONE_SEED = (
-    "Seed {seeds} alone, so the noise is unknown. A difference is from {reference} on the {split} split. "
-    "With --freeze_vision, the first run's time includes work that the others reuse."
+    "Seed {seeds} alone, so the noise is unknown. A difference is from {reference} on the {split} split."
 )
 
 

@@ -76,14 +76,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _check(options: argparse.Namespace) -> None:
     from hf_multiloss.common.errors import counted, listing
-    from hf_multiloss.data.check import WITHOUT_A_MODEL, check, collecting_notices, probe_images
+    from hf_multiloss.data.bad_records import FIX_OR_SKIP
+    from hf_multiloss.data.check import check, collecting_notices, probe_images
+    from hf_multiloss.data.lengths import WITHOUT_A_MODEL
     from hf_multiloss.data.load import read_source
-    from hf_multiloss.data.rows import FIX_OR_SKIP
 
     with collecting_notices() as notices:
         reading = read_source(options.data, options_in(options))
     if options.model_name_or_path:
-        from hf_multiloss.experiment.models import open_text_limits
+        from hf_multiloss.models.text_limits import open_text_limits
 
         limits = open_text_limits(options.model_name_or_path, options.prompt)
     else:

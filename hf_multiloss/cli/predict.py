@@ -9,9 +9,9 @@ from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.formats.text import read_candidates
 from hf_multiloss.inference.predictor import Predictor
+from hf_multiloss.tasks import SEARCH_FLAGS
 
 Rows = Iterator[dict[str, Any]]
-GENERATION = ("num_beams", "max_new_tokens", "repetition_penalty")
 
 
 class Job(NamedTuple):
@@ -30,9 +30,9 @@ def predict_rows(predictor: Predictor, paths: Iterable[Path], flags: Mapping[str
 
 
 def _usual_job(model: Any) -> str:
-    if model.task == "vqa":
+    if model.task.answers:
         raise InputError('This model answers questions. Give one with --question "what is it?".')
-    if model.task == "caption":
+    if model.task.captions:
         return "caption"
     if not model.is_trained("classifier"):
         raise InputError("This model compares images with texts. Give --query, --match or --classes.")
@@ -84,9 +84,9 @@ def _each_with_each(
 
 
 JOBS = {
-    "question": Job(_answer, ("question", "answers_file", *GENERATION), ("image", "question", "answer")),
+    "question": Job(_answer, ("question", "answers_file", *SEARCH_FLAGS), ("image", "question", "answer")),
     "query": Job(_search, ("query", "top_k", "rerank"), ("image", "score")),
     "match": Job(_match, ("match",), ("image", "text", "score")),
     "classes": Job(_classify, ("classes",), ("image", "label")),
-    "caption": Job(_caption, ("prompt", *GENERATION), ("image", "caption")),
+    "caption": Job(_caption, ("prompt", *SEARCH_FLAGS), ("image", "caption")),
 }

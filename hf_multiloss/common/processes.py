@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
+from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
 
@@ -39,3 +40,7 @@ def gathered(weight: Tensor) -> AbstractContextManager:
     from deepspeed import zero
 
     return zero.GatheredParameters([weight])
+
+
+def wait_for_all() -> None:
+    PartialState().wait_for_everyone()

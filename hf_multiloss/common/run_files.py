@@ -8,6 +8,8 @@ from hf_multiloss.common.errors import InputError
 
 LOGS, METRICS, PREDICTIONS = "trainer_state.json", "all_results.json", "predictions.jsonl"
 REPORT, THUMBNAILS = "report.html", "thumbnails.json"
+FACTS, RUN_STATE = "multiloss_run.json", "loss_state.safetensors"  # in a checkpoint that can resume
+UPLOADING = "_uploading"
 
 
 def checkpoints(folder: Path) -> list[Path]:

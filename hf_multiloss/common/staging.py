@@ -6,53 +6,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
-
-from hf_multiloss.common.errors import TrainingStopped
-
 STAGING, LEAVING = "_writing", "_removing"
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[Path]:
-    """Gives the place inside `folder` to write to. A failure frees that space, and names its cause."""
-    try:
-        yield folder / STAGING
-    except (OSError, RuntimeError, SafetensorError) as error:  # torch.save raises a RuntimeError
-        discard(folder / STAGING)
-        if isinstance(error, TrainingStopped):
-            raise
-        raise TrainingStopped(
-            f'Cannot write to "{folder}" ({error}). Is the disk full? Earlier checkpoints are whole: '
-            "make room, then go on with --resume_from_checkpoint."
-        ) from error
-
-
-def discard(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def put_in_place(staged: Path, target: Path) -> None:
-    """Renames a file or folder once its bytes are on the disk."""
-    for path in [staged, *staged.rglob("*")]:
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-    if target.is_dir():
-        remove(target)
-    staged.replace(target)
-
-
-@contextmanager
-def staged_files(folder: Path) -> Iterator[Path]:
+def staged(folder: Path, name: str = STAGING) -> Iterator[Path]:
     """What is written to the given place replaces its namesakes in `folder`, once all of it is written."""
-    with writing(folder) as staging:
-        discard(staging)
-        staging.mkdir(parents=True)
-        yield staging
-        for path in sorted(staging.iterdir()):
-            put_in_place(path, folder / path.name)
-        staging.rmdir()
+    stage = folder / name
+    discard(stage)
+    stage.mkdir(parents=True)
+    try:
+        yield stage
+        # The config comes last: without it, nothing takes the folder for a model.
+        for path in sorted(stage.iterdir(), key=lambda path: (path.name == "config.json", path)):
+            _put_in_place(path, folder / path.name)
+    finally:
+        discard(stage)
+
+
+def write_whole(target: Path, text: str) -> None:
+    # In a place of its own, since a run may be writing to the same folder.
+    with staged(target.parent, f".{target.name}.{os.getpid()}") as stage:
+        (stage / target.name).write_text(text, "utf-8", "replace")  # a file's name may not be Unicode
 
 
 def remove(folder: Path) -> None:
@@ -63,11 +38,16 @@ def remove(folder: Path) -> None:
     discard(leaving)
 
 
-def write_whole(target: Path, text: str) -> None:
-    """A kill or a full disk leaves the earlier file."""
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="replace")  # a file's name may not be Unicode
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+def discard(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _put_in_place(written: Path, target: Path) -> None:
+    """Renames a file or folder once its bytes are on the disk."""
+    for path in [written, *written.rglob("*")]:
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    if written.is_dir() and target.is_dir():
+        remove(target)
+    written.replace(target)

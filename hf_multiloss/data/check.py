@@ -1,9 +1,8 @@
 """Finds what would stop or spoil a run, before any model is loaded."""
 
-import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,29 +16,11 @@ from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError, counted
 from hf_multiloss.data.arrow import each_row, with_columns, without, without_places
 from hf_multiloss.data.images import content_id, open_image
+from hf_multiloss.data.lengths import TextLimits
 from hf_multiloss.data.rows import PLACES
 
 THREADS = 8
 AT_ONCE = 256
-BLIP_TOKENS = 512
-
-_WORD_OR_MARK = re.compile(r"[\u4e00-\u9fff]|[^\W_\u4e00-\u9fff]+|[^\w\s]")
-
-
-class TextLimits(NamedTuple):
-    """What a model makes of texts."""
-
-    tokenize: Callable[[Sequence[str]], Sequence[Sequence[object]]]  # With a start and an end token.
-    most_tokens: int
-    prompt_tokens: int = 0
-    unknown_token: object = None
-    extends_vocabulary: bool = False
-
-
-# BLIP's tokenizer gives each word and mark at least one token, so what this refuses is too long for sure.
-WITHOUT_A_MODEL = TextLimits(
-    lambda texts: [["", *_WORD_OR_MARK.findall(text), ""] for text in texts], BLIP_TOKENS
-)
 
 
 class Probe(NamedTuple):
@@ -131,11 +112,7 @@ def _check_split(
     rows = enumerate(each_row(without(records, ["image"])))
     for chunk in batches_of(rows, AT_ONCE):
         texts = [
-            text
-            for _, row in chunk
-            for kind in kinds
-            for one in row[kind]
-            for text, _ in _texts_in(one, limits)
+            text for _, row in chunk for kind in kinds for one in row[kind] for text, _ in _texts_in(one)
         ]
         lengths = _count_tokens(texts, limits, tokens)
         for index, row in chunk:
@@ -160,16 +137,12 @@ def _check_split(
     return records if len(kept) == len(records) else records.select(kept, keep_in_memory=True)
 
 
-def _texts_in(entry: Any, limits: TextLimits) -> list[tuple[str, int]]:
-    """What the model sees of a caption or a question, each with the most tokens that it may have."""
-    after_prompt = limits.most_tokens - limits.prompt_tokens
+def _texts_in(entry: Any) -> list[tuple[str, bool]]:
+    """What the model sees of a caption or a question, and whether each is a target."""
     if isinstance(entry, str):
-        return [(entry, after_prompt)]
+        return [(entry, True)]
     best, *others = entry["answers"]
-    return [
-        (f"{entry['question']} {best}", limits.most_tokens),
-        *((answer, after_prompt) for answer in others),
-    ]
+    return [(f"{entry['question']} {best}", False), *((answer, True) for answer in others)]
 
 
 def _count_tokens(texts: list[str], limits: TextLimits, tokens: Counter[str]) -> dict[str, int]:
@@ -185,12 +158,8 @@ def _short_enough(
 ) -> list[Any]:
     sound = []
     for entry, place in zip(entries, places, strict=True):
-        long = [
-            f'{place}: the text "{text:.40}..." has {"at least " * (limits is WITHOUT_A_MODEL)}'
-            f"{lengths[text]:,} tokens, but the model takes at most {most}. Shorten it."
-            for text, most in _texts_in(entry, limits)
-            if lengths[text] > most
-        ]
+        faults = (limits.fault(lengths[text], text, is_target) for text, is_target in _texts_in(entry))
+        long = [f"{place}: {fault}" for fault in faults if fault]
         findings.problems += long
         findings.long_texts += bool(long)
         sound += [entry] * (not long)

@@ -14,12 +14,13 @@ from datasets import Dataset
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.folders import user_path
 from hf_multiloss.data.arrow import each_row, with_columns
+from hf_multiloss.data.bad_records import describe
 from hf_multiloss.data.cells import as_category, as_text
 from hf_multiloss.data.formats.tables import read_table
 from hf_multiloss.data.layouts.columns import NAMES, columns_like, header_score, only_column
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.records import has_image_paths
-from hf_multiloss.data.rows import FAULT, Row, refuse
+from hf_multiloss.data.rows import FAULT, Row
 from hf_multiloss.data.sources.image_files import portable_names
 
 
@@ -48,7 +49,9 @@ def add_labels(data: Mapping[str, Dataset], file: str | os.PathLike[str]) -> dic
             problems.append(f'"{image.id}" has the labels {stated}')
         else:
             problems.append(f'no label for "{image.id}"')
-    refuse(path, problems, "Give each image one label, and its folder too where names repeat.")
+    if problems:
+        advice = "Give each image one label, and its folder too where names repeat."
+        raise InputError(f"{describe(path, problems)}\n{advice}")
     return {
         split: with_columns(records, [{"label": label_of[image]} for image in images_of[split]])
         for split, records in data.items()

@@ -1,4 +1,4 @@
-"""Loads a file, a folder or a Hub dataset as records, one per image."""
+"""Loads a file, a folder or a Hub dataset as records, one per image. `read_source` has the whole way."""
 
 import os
 import re
@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
-from datasets import Dataset, DatasetDict, IterableDatasetDict
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from hf_multiloss.common.errors import InputError, counted
 from hf_multiloss.common.folders import user_path
 from hf_multiloss.data.arrow import without_places
+from hf_multiloss.data.bad_records import describe, skip_or_refuse
 from hf_multiloss.data.layouts.detect import READERS
 from hf_multiloss.data.options import DataOptions
-from hf_multiloss.data.rows import FIX_OR_SKIP, RowMerger, describe, refuse
+from hf_multiloss.data.rows import RowMerger
 from hf_multiloss.data.sources.annotation_files import (
     Annotations,
     NothingFoundError,
@@ -46,11 +47,10 @@ class Reading(NamedTuple):
     bad_rows: int
 
     def accept(self, skip_bad_records: bool) -> DatasetDict:
-        if not (skip_bad_records and self.data):
-            refuse(self.source, self.problems, FIX_OR_SKIP if self.data else "No row is usable. Fix these.")
         if self.problems:
-            left_out = counted(self.bad_rows, "row")
-            warnings.warn(f"Left out {left_out}. {describe(self.source, self.problems)}", stacklevel=3)
+            described = describe(self.source, self.problems)
+            skip_or_refuse(described, skip_bad_records, None if self.data else "No row is usable")
+            warnings.warn(f"Left out {counted(self.bad_rows, 'row')}. {described}", stacklevel=3)
         return DatasetDict({split: without_places(records) for split, records in self.data.items()})
 
 
@@ -86,28 +86,18 @@ def read_source(
     source: Source, options: DataOptions, streaming: bool = False
 ) -> Reading | IterableDatasetDict:
     """Gives streams if `streaming` and the source can be streamed."""
-    path = user_path(source)
-    if os.fspath(source) and path.exists():
-        # A linked file's images lie beside the link, as in the Hub cache.
-        return _read_disk(
-            path.resolve() if path.is_dir() else path.parent.resolve() / path.name, options, streaming
-        )
-    if not (isinstance(source, str) and _is_hub_name(source)):
-        raise InputError(
-            f'No such file or folder: "{source}". Give an annotation file, its folder, '
-            "or a Hub dataset as owner/name."
-        )
-    parts = open_hub(source, options.dataset_config_name, streaming)
-    first = next(iter(parts.values()))
-    features = features_of(first) if streaming else first.features
-    if any(map(holds_images, features.values())):
-        return _read_opened(source, parts, options, streaming)
-    if options.image_folder is None:
-        raise InputError(
-            f"{source}: none of the columns ({', '.join(features)}) holds images. "
-            "Download the images, and give their folder with --image_folder."
-        )
-    return read_parts(source, open_hub(source, options.dataset_config_name) if streaming else parts, options)
+    # The source: a place on the disk, or a name on the Hub.
+    place = _locate(source)
+    # Its format: tables that `datasets` reads, or files of ours, which their layout turns into rows.
+    found = (_open_path if isinstance(place, Path) else _open_name)(place, options, streaming)
+    # The records: the rows, merged by image. A stream's cannot be merged.
+    if isinstance(found, list):
+        merger = RowMerger()
+        data = read_files(place, found, dataset_root(Path(place)), options.image_folder, merger)
+        return Reading(place, data, merger.problems, merger.bad_rows)
+    if any(isinstance(part, IterableDataset) for part in found.values()):
+        return IterableDatasetDict(stream_splits(place, found, options))
+    return read_parts(place, found, options)
 
 
 def read_parts(source: Any, parts: Mapping[str, Dataset], options: DataOptions) -> Reading:
@@ -127,34 +117,45 @@ def read_parts(source: Any, parts: Mapping[str, Dataset], options: DataOptions) 
     return Reading(source, data, merger.problems, merger.bad_rows)
 
 
-def _is_hub_name(source: str) -> bool:
-    is_file = source.lower().endswith((*READERS, *SUFFIXES))
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not is_file
+def _locate(source: Source) -> Path | str:
+    path = user_path(source)
+    if os.fspath(source) and path.exists():
+        # A linked file's images lie beside the link, as in the Hub cache.
+        return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+    if not is_name or str(source).lower().endswith((*READERS, *SUFFIXES)):
+        raise InputError(
+            f'No such file or folder: "{source}". Give an annotation file, its folder, '
+            "or a Hub dataset as owner/name."
+        )
+    return str(source)
 
 
-def _read_disk(source: Path, options: DataOptions, streaming: bool) -> Reading | IterableDatasetDict:
-    if saved := open_saved(source):
-        return read_parts(source, saved, options)
-    if source.name.lower().endswith(SUFFIXES) and source.is_file():
-        return _read_opened(source, open_shards(source, streaming), options, streaming)
-    if parts := open_parquet(source, streaming):
-        return _read_opened(source, parts, options, streaming)
+def _open_name(name: Any, options: DataOptions, streaming: bool) -> dict[str, Any]:
+    parts = open_hub(name, options.dataset_config_name, streaming)
+    first = next(iter(parts.values()))
+    features = features_of(first) if streaming else first.features
+    if any(map(holds_images, features.values())):
+        return parts
+    if options.image_folder is None:
+        raise InputError(
+            f"{name}: none of the columns ({', '.join(features)}) holds images. "
+            "Download the images, and give their folder with --image_folder."
+        )
+    return open_hub(name, options.dataset_config_name) if streaming else parts
+
+
+def _open_path(path: Any, options: DataOptions, streaming: bool) -> dict[str, Any] | list[Annotations]:
+    if saved := open_saved(path):
+        return saved
+    if path.name.lower().endswith(SUFFIXES) and path.is_file():
+        return open_shards(path, streaming)
+    if parts := open_parquet(path, streaming):
+        return parts
     try:
-        found = read_annotations(source, options)
+        return read_annotations(path, options)
     except NothingFoundError as error:
-        if parts := open_shards(source, streaming):
-            return _read_opened(source, parts, options, streaming)
         # A table whose columns need naming must not give way to the names of folders.
-        if not (found := read_plain_folder(source, classes=not error.has_tables)):
-            raise
-    merger = RowMerger()
-    data = read_files(source, found, dataset_root(source), options.image_folder, merger)
-    return Reading(source, data, merger.problems, merger.bad_rows)
-
-
-def _read_opened(
-    source: object, parts: Mapping[str, Any], options: DataOptions, streaming: bool
-) -> Reading | IterableDatasetDict:
-    if streaming:
-        return IterableDatasetDict(stream_splits(source, parts, options))
-    return read_parts(source, parts, options)
+        if found := open_shards(path, streaming) or read_plain_folder(path, classes=not error.has_tables):
+            return found
+        raise

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.tasks import TextKind
 
 Record = Mapping[str, Any]
-TextKind = Literal["captions", "questions"]
 
 EXAMPLES = {
     "captions": '{"image": "cat.jpg", "captions": ["a cat"]}',

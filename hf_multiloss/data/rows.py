@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hf_multiloss.common.errors import InputError, counted, listing
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.cells import as_category, as_text, fault_of
 from hf_multiloss.data.records import tally
 from hf_multiloss.data.splits import split_called
@@ -13,7 +13,6 @@ from hf_multiloss.data.splits import split_called
 FAULT = "__fault__"  # The cell in which a reader says why it could not take a row apart.
 # Beside a record's texts, the place of each. Only the check sees them.
 PLACES = {"captions": "caption_places", "questions": "question_places"}
-FIX_OR_SKIP = "Fix these, or leave them out with --skip_bad_records."
 
 
 class NotAnnotationsError(InputError):
@@ -147,16 +146,6 @@ class RowMerger:
             faults = [image_fault, *faults]
         self.problems += [f"{row.place}: {fault}" for fault in faults]
         self.bad_rows += 1
-
-
-def refuse(source: object, problems: Sequence[str], advice: str) -> None:
-    """Raises one error for all the problems, if there are any."""
-    if problems:
-        raise InputError(f"{describe(source, problems)}\n{advice}")
-
-
-def describe(source: object, problems: Sequence[str]) -> str:
-    return f"{source} has {counted(len(problems), 'problem')}:\n{listing(problems)}"
 
 
 def _is_positive(weight: object) -> bool:

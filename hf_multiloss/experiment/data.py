@@ -1,4 +1,4 @@
-"""A recipe's data and starting model: the user's, or the demo's."""
+"""A recipe's data: the user's or the demo's, cut to size and checked."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,18 +9,21 @@ from datasets import Dataset, IterableDataset
 
 from hf_multiloss.common.errors import MAX_LISTED, InputError, counted, listing
 from hf_multiloss.common.processes import from_all_processes
-from hf_multiloss.data.check import WITHOUT_A_MODEL, TextLimits, check, collecting_notices, probe_images
+from hf_multiloss.data.bad_records import describe, skip_or_refuse
+from hf_multiloss.data.check import check, collecting_notices, probe_images
 from hf_multiloss.data.labels import add_labels
+from hf_multiloss.data.lengths import WITHOUT_A_MODEL, TextLimits
 from hf_multiloss.data.load import Reading, read_source
 from hf_multiloss.data.options import options_in
-from hf_multiloss.data.records import TextKind, captions_of, questions_of
-from hf_multiloss.data.rows import FIX_OR_SKIP, describe
+from hf_multiloss.data.records import captions_of, questions_of
 from hf_multiloss.data.sources.streams import hold_out_start, start_of
 from hf_multiloss.data.splits import MAX_HELD_OUT, hold_out, sample
 from hf_multiloss.experiment.demo import scenes
 from hf_multiloss.experiment.demo.settings import DEMO_FOLDER, DEMO_SCENES
 from hf_multiloss.experiment.flags import RecipeArguments
-from hf_multiloss.experiment.models import open_text_limits
+from hf_multiloss.models.backbones import DEFAULT_TEXT
+from hf_multiloss.models.text_limits import open_text_limits
+from hf_multiloss.tasks import TextKind
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints import run_folder
 
@@ -29,13 +32,14 @@ SEE_ALL = "`hf-multiloss check` lists them all."
 SHUFFLE_BUFFER = 1000
 
 
-def load_splits(
-    recipe: RecipeArguments, args: MultiLossArguments, default: str | None = None, questions: bool = False
-) -> dict[str, Any]:
+class DemoSplits(dict[str, Any]):
+    """The generated scenes."""
+
+
+def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, Any]:
     """`train`, `validation`, and `test` with `--do_predict`, cut to the sample limits and checked.
 
-    `default` names the model whose tokenizer counts if the flags name none. The run uses captions, or
-    `questions`. With `--streaming`, train is a stream and the others are lists.
+    With `--streaming`, train is a stream and the others are lists.
     """
     folder = Path(args.output_dir)
     run_folder.claim(folder, args.resume_from_checkpoint, args.overwrite_output_dir)
@@ -45,23 +49,22 @@ def load_splits(
         source = str(folder / DEMO_FOLDER)
         with args.main_process_first(local=False):
             if args.process_index == 0:
-                scenes.write_scenes(Path(source), DEMO_SCENES, questions)
+                scenes.write_scenes(Path(source), DEMO_SCENES, recipe.task.answers)
     with collecting_notices() as notices:
         found = read_source(source, options_in(recipe), recipe.streaming)
         if isinstance(found, Reading):
             stream, reading = None, _cut_to_limits(found, recipe, args)
         else:
             stream, reading = _cut_streams(source, found, recipe, args)
-    kind: Any = "questions" if questions else "captions"
-    data = vet(reading, notices, kind, _text_limits(recipe, args, default), args)
+    data = _checked(reading, notices, recipe.task.texts, _text_limits(recipe, args), args)
     if recipe.labels_file is not None:
         data = add_labels(data, recipe.labels_file)
-    if not recipe.streaming:
-        return data
-    if stream is None:  # Files are often sorted by class, which a buffer would not undo.
-        stream = data.pop("train").shuffle(args.sampling_seed, keep_in_memory=True).to_iterable_dataset()
-    shuffled = stream.shuffle(args.sampling_seed, buffer_size=SHUFFLE_BUFFER)
-    return {"train": shuffled, **{split: list(records) for split, records in data.items()}}
+    if recipe.streaming:
+        if stream is None:  # Files are often sorted by class, which a buffer would not undo.
+            stream = data.pop("train").shuffle(args.sampling_seed, keep_in_memory=True).to_iterable_dataset()
+        shuffled = stream.shuffle(args.sampling_seed, buffer_size=SHUFFLE_BUFFER)
+        data = {"train": shuffled, **{split: list(records) for split, records in data.items()}}
+    return DemoSplits(data) if recipe.dataset_name is None else data
 
 
 def _cut_to_limits(reading: Reading, recipe: RecipeArguments, args: MultiLossArguments) -> Reading:
@@ -120,7 +123,8 @@ def _say_held_out(validation: Any, args: MultiLossArguments) -> None:
     args.say(f"The data has no validation split, so {len(validation)} images are held out.")
 
 
-def _text_limits(recipe: RecipeArguments, args: MultiLossArguments, default: str | None) -> TextLimits:
+def _text_limits(recipe: RecipeArguments, args: MultiLossArguments) -> TextLimits:
+    default = recipe.default_model if recipe.task.stock_class else DEFAULT_TEXT
     name = recipe.model_name_or_path or recipe.text_model_name_or_path or default
     if name and not recipe.starts_from_nothing:
         # Loading the model will say what is wrong with it. The data's problems need not wait for that.
@@ -129,10 +133,13 @@ def _text_limits(recipe: RecipeArguments, args: MultiLossArguments, default: str
     return WITHOUT_A_MODEL
 
 
-def vet(
+def _checked(
     reading: Reading, notices: Sequence[str], kind: TextKind, limits: TextLimits, args: MultiLossArguments
 ) -> dict[str, Dataset]:
-    """Says what it finds. Gives the usable records, if there are no others or these may be skipped."""
+    """The processes share the work, and reach one verdict.
+
+    Says what it finds. Gives the usable records, if there are no others or these may be skipped.
+    """
     source, data = reading.source, reading.data
     if len(set(from_all_processes((len(reading.problems), *map(len, data.values()))))) > 1:
         raise InputError(f"{source} is not the same for all processes. Copy all of it to every machine.")
@@ -146,18 +153,15 @@ def vet(
     if notices or findings.notices:
         args.say(f"Notices:\n{listing([*findings.notices, *notices])}")
     problems = reading.problems + findings.problems
-    described = describe(source, problems) + f"\n{SEE_ALL}" * (len(problems) > MAX_LISTED)
-    emptied = [split for split, records in findings.data.items() if not len(records)]
-    if problems and (emptied or not data):
-        left = (
-            f"Nothing usable is left of {' and '.join(emptied)}"
-            if emptied
-            else "Too little is left to train on"
-        )
-        raise InputError(f"{described}\n{left}. Fix these.")
-    if problems and not args.skip_bad_records:
-        raise InputError(f"{described}\n{FIX_OR_SKIP}")
     if problems:
+        described = describe(source, problems) + f"\n{SEE_ALL}" * (len(problems) > MAX_LISTED)
+        emptied = " and ".join(split for split, records in findings.data.items() if not len(records))
+        too_little = None if data else "Too little is left to train on"
+        skip_or_refuse(
+            described,
+            args.skip_bad_records,
+            f"Nothing usable is left of {emptied}" if emptied else too_little,
+        )
         lost = {
             "bad row": reading.bad_rows,
             "unreadable image": findings.bad_images,

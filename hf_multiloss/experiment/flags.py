@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +12,12 @@ from transformers import HfArgumentParser
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.formats.text import read_candidates
 from hf_multiloss.data.options import DataOptions
+from hf_multiloss.experiment.demo.settings import DEMO_TRAINING
+from hf_multiloss.objective.loss import Loss
+from hf_multiloss.tasks import CAPTION, Task, task_called
 from hf_multiloss.training.arguments.arguments import MultiLossArguments, flag
+from hf_multiloss.training.arguments.unsupported import refuse_flags_of_other_tasks
+from hf_multiloss.training.plan.losses import choose_losses
 
 
 @dataclass
@@ -30,6 +35,10 @@ class RecipeArguments(DataOptions):
     max_eval_samples: int | None = flag(None, "Evaluate on a seeded random subset of this many images.")
     streaming: bool = flag(False, "Read the training data as it is used. Needs --max_steps.")
     config: str | None = flag(None, "A YAML file of flags. The command line overrides it.")
+
+    # No flags: `parse_flags` sets them.
+    task: Task = field(default_factory=lambda: CAPTION, init=False)
+    default_model: str | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         for name in ("max_train_samples", "max_eval_samples"):
@@ -56,22 +65,35 @@ class _Parser(HfArgumentParser):
 
 
 def parse_flags(
-    demo_defaults: Mapping[str, Any], arguments: Sequence[str] | None = None
+    arguments: Sequence[str] | None = None,
+    task: str = "caption",
+    default_model: str | None = None,
+    demo: Mapping[str, Any] | None = None,
+    losses: Mapping[str, Loss] | None = None,
 ) -> tuple[RecipeArguments, MultiLossArguments]:
-    """`demo_defaults` replace the usual ones when neither a dataset nor a model is named."""
+    """Reads the flags, by default the command line's, and refuses any that do not suit the task.
+
+    Args:
+        default_model: The checkpoint to start from if the flags name data but no model.
+        demo: Defaults for the demo, which runs when neither is named.
+        losses: The recipe's own, if `--loss_weights` may name others than the preset's.
+    """
     parser, from_file = _parser_with_config(arguments)
     named = vars(parser.parse_args(arguments))
-    recipe = RecipeArguments(**{field.name: named[field.name] for field in fields(RecipeArguments)})
-    if recipe.starts_from_nothing:
-        parser.set_defaults(**{**demo_defaults, **from_file})
+    if RecipeArguments(**{name: named[name] for name in _flags_of(RecipeArguments)}).starts_from_nothing:
+        parser.set_defaults(**{**DEMO_TRAINING, **(demo or {}), **from_file})
     try:
         recipe, args = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
     except ValueError as error:  # how TrainingArguments reports flags that do not go together
         raise InputError(str(error)) from error
+    recipe.task, recipe.default_model = task_called(task), default_model
     if recipe.streaming and args.max_steps < 1:
         raise InputError("A stream has no length, so --streaming needs --max_steps.")
     if recipe.answers_file is not None:
         args.answer_candidates = [*(args.answer_candidates or []), *read_candidates(recipe.answers_file)]
+    # The trainer would refuse these too, but only once the data is read and the model loaded.
+    refuse_flags_of_other_tasks(recipe.task, args)
+    choose_losses(losses or task, args)
     return recipe, args
 
 
@@ -91,6 +113,10 @@ def _parser_with_config(arguments: Sequence[str] | None) -> tuple[_Parser, dict[
     return parser, from_file
 
 
+def _flags_of(kind: type) -> list[str]:
+    return [one.name for one in fields(kind) if one.init]
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     try:
         values, as_typed = (
@@ -100,7 +126,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"--config {path}: {error}") from error
     if not isinstance(values, dict):
         raise InputError(f'{path} must hold lines such as "learning_rate: 2e-5".')
-    known = {field.name for kind in (RecipeArguments, MultiLossArguments) for field in fields(kind)}
+    known = {*_flags_of(RecipeArguments), *_flags_of(MultiLossArguments)}
     if unknown := [name for name in values if name not in known]:
         raise InputError(f'{path}: no flag is called "{unknown[0]}". See --help.')
     if isinstance(weights := values.get("loss_weights"), dict):

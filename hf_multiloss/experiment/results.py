@@ -7,21 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from hf_multiloss.common import run_files
-from hf_multiloss.common.staging import staged_files
+from hf_multiloss.common.staging import staged
 from hf_multiloss.data.records import Records, questions_of, without_images
+from hf_multiloss.experiment.data import DemoSplits
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.reporting import scores
 from hf_multiloss.reporting.report import sparing_the_run, write_report
 from hf_multiloss.reporting.thumbnails import keep_thumbnails
-from hf_multiloss.training.checkpoints.run_folder import write_json_lines
+from hf_multiloss.training.checkpoints.run_folder import explaining_failed_writes
 from hf_multiloss.training.plan.records import evaluation_records
 from hf_multiloss.training.trainer import MultiLossTrainer
 
 EXAMPLES = 4
 
 
-def report_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: Any, training: Any) -> None:
-    """`before` is what `trainer.predict` gave for the starting model, and `training` what `train` gave."""
+def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: Any, training: Any) -> None:
+    """Writes the scores, the predictions and the report, and prints a summary.
+
+    `before` is what `trainer.predict` gave for the starting model, and `training` what `train` gave.
+    """
     args, after = trainer.args, trainer.final_evaluation()
     metrics = {**before.metrics, **training.metrics, **after.metrics}
     rows = {"validation": _prediction_rows(trainer.cases(data["validation"]), after, before)}
@@ -37,19 +41,7 @@ def report_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: A
         args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
     if args.write_report and trainer.is_world_process_zero():
         _write_report(trainer, data["validation"])
-
-
-def say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool) -> None:
-    args, model = trainer.args, trainer.model
-    job = ' --question "what is it?"' * (model.task == "vqa")
-    if model.task in ("retrieval", "dual_encoder") and not model.is_trained("classifier"):
-        job = f' --{"query" if model.is_trained(*PROJECTIONS) else "match"} "a text"'
-    args.say(f"\nSaved. Use it with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} IMAGES...{job}")
-    if is_demo:
-        args.say("That was the demo. Fine-tune a pretrained model on your own images with:")
-        script = f"recipes/{model.task}.py"
-        start = script if Path(script).exists() else f"-m hf_multiloss.recipes.{model.task}"
-        args.say(f"  accelerate launch {start} --dataset_name my-photos/ --output_dir my-model")
+    _say_what_comes_next(trainer, isinstance(data, DemoSplits))
 
 
 def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
@@ -58,15 +50,19 @@ def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
 
 
 def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
-    with staged_files(Path(trainer.args.output_dir)) as folder:
-        trainer.state.save_to_json(str(folder / run_files.LOGS))
-        (folder / run_files.METRICS).write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
+    folder = Path(trainer.args.output_dir)
+    with explaining_failed_writes(folder), staged(folder) as stage:
+        trainer.state.save_to_json(str(stage / run_files.LOGS))
+        (stage / run_files.METRICS).write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
         for split, predictions in rows.items():
-            write_json_lines(folder / ("test_" * (split == "test") + run_files.PREDICTIONS), predictions)
+            lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in predictions)
+            (stage / ("test_" * (split == "test") + run_files.PREDICTIONS)).write_text(
+                "".join(lines), "utf-8"
+            )
 
 
 def _write_report(trainer: MultiLossTrainer, validation: Records) -> None:
-    folder, asks = Path(trainer.args.output_dir), trainer.model.task == "vqa"
+    folder, asks = Path(trainer.args.output_dir), trainer.plan.task.answers
     with sparing_the_run():
         records = evaluation_records(validation, trainer.args)
         counts = (len(questions_of(record)) if asks else 1 for record in without_images(records))
@@ -98,3 +94,17 @@ def _examples(rows: list[dict[str, Any]]) -> Iterator[str]:
         yield f"\n{row.get('image_id', '')}  {row.get('question', '')}".rstrip()
         yield f"  reference  {row['references'][0]}"
         yield f"  before     {row['before'][:100]}\n  after      {row['prediction']}"
+
+
+def _say_what_comes_next(trainer: MultiLossTrainer, is_demo: bool) -> None:
+    args = trainer.args
+    model: Any = trainer.model
+    job = ' --question "what is it?"' * model.task.answers
+    if not model.task.writes and not model.is_trained("classifier"):
+        job = f' --{"query" if model.is_trained(*PROJECTIONS) else "match"} "a text"'
+    args.say(f"\nSaved. Use it with:\n  hf-multiloss predict {shlex.quote(args.output_dir)} IMAGES...{job}")
+    if is_demo:
+        args.say("That was the demo. Fine-tune a pretrained model on your own images with:")
+        script = f"recipes/{model.task}.py"
+        start = script if Path(script).exists() else f"-m hf_multiloss.recipes.{model.task}"
+        args.say(f"  accelerate launch {start} --dataset_name my-photos/ --output_dir my-model")

@@ -10,9 +10,9 @@ from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.batches.ids import tokenize
 from hf_multiloss.inference.detokenize import decode
 from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.tasks import CAPTION, SEARCH_FLAGS
 
-# For a checkpoint that was saved without settings of its own.
-BEAMS, CAPTION_TOKENS, ANSWER_TOKENS = 3, 40, 10
+BEAMS = 3  # for a checkpoint that was saved without settings of its own
 WITH_SCORES: dict[str, Any] = {"return_dict_in_generate": True, "output_scores": True}
 
 
@@ -25,12 +25,12 @@ class Prediction(NamedTuple):
 
 def search_settings(model: MultiLossBlip, prompt_tokens: int = 0, **given: Any) -> dict[str, Any]:
     """Options for `generate`: those given, else the model's, else ours. `None` counts as not given."""
-    ours = {"num_beams": BEAMS, "max_new_tokens": ANSWER_TOKENS if model.task == "vqa" else CAPTION_TOKENS}
+    ours = {"num_beams": BEAMS, "max_new_tokens": model.task.max_new_tokens or CAPTION.max_new_tokens}
     saved = {name: getattr(model.generation_config, name) for name in ours}
     settings: dict[str, Any] = {}
     for source in (ours, saved, given):
         settings |= {name: value for name, value in source.items() if value is not None}
-    for name in ("num_beams", "max_new_tokens", "repetition_penalty"):
+    for name in SEARCH_FLAGS:
         if not 0 < settings.get(name, 1) < math.inf:
             raise InputError(f"{name} is {settings[name]}. Give a positive number.")
     room = model.max_text_tokens - prompt_tokens - 1
@@ -51,7 +51,7 @@ def write_captions(
 
     The score is the geometric mean of the tokens' probabilities, after any repetition penalty.
     """
-    [prompt_ids] = tokenize(processor, [model.config.multiloss["prompt"] if prompt is None else prompt])
+    [prompt_ids] = tokenize(processor, [model.contents.prompt if prompt is None else prompt])
     settings = search_settings(model, len(prompt_ids) - 2, **options) | WITH_SCORES
     output = model.generate(image_states=image_states, input_ids=torch.tensor([prompt_ids]), **settings)
     texts, log_probabilities, lengths = read_output(model, processor, output, len(prompt_ids) - 1)

@@ -9,26 +9,22 @@ from torch import Tensor
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.batches.ids import pad, tokenize
+from hf_multiloss.data.lengths import length_fault
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.models.layers.text import EncodedImages
 
 TEXTS_AT_ONCE = 128
 
 
-def texts_to_ids(
-    model: MultiLossModel, processor: Any, texts: Sequence[str], reserved: int = 0
-) -> list[list[int]]:
-    """Refuses a text that the model cannot take whole after `reserved` tokens of prompt."""
+def texts_to_ids(model: MultiLossModel, processor: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Refuses a text that the model cannot take whole."""
     for text in texts:
         if not isinstance(text, str):
             raise InputError(f"{text!r:.60} is not a text.")
-    rows, limit = tokenize(processor, texts) if len(texts) else [], model.max_text_tokens - reserved
+    rows = tokenize(processor, texts) if len(texts) else []
     for text, row in zip(texts, rows, strict=True):
-        if len(row) > limit:
-            raise InputError(
-                f'The text "{text[:60]}..." has {len(row)} tokens, but this model takes at most {limit}'
-                f"{' after the prompt' * bool(reserved)}. Shorten it."
-            )
+        if fault := length_fault(len(row), model.max_text_tokens, text):
+            raise InputError(f"Too long: {fault}")
     return rows
 
 

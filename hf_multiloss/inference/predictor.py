@@ -67,7 +67,7 @@ class Predictor:
         self, images: Images, batch_size: int = BATCH_SIZE, prompt: str | None = None, **options: Any
     ) -> list[Prediction]:
         """One caption for each image. The prompt and `generate`'s options default to the saved ones."""
-        self._require(self.model.task != "vqa" and self.model.is_trained("text_decoder"), "write captions")
+        self._require(not self.model.task.answers and self.model.is_trained("text_decoder"), "write captions")
         return [
             caption
             for encoded in self._encode(images, batch_size)
@@ -83,7 +83,7 @@ class Predictor:
         **options: Any,
     ) -> list[Prediction]:
         """One answer for each pair: written with `generate`'s options, or the likeliest of `candidates`."""
-        can = self.model.task == "vqa" and self.model.is_trained("text_encoder", "text_decoder")
+        can = self.model.task.answers and self.model.is_trained("text_encoder", "text_decoder")
         self._require(can, "answer questions")
         answerer = Answerer(self.model, self.processor, candidates, **options)
         return self._for_pairs(images, questions, batch_size, answerer)

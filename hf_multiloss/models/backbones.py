@@ -52,7 +52,7 @@ def open_backbone(source: Backbone, role: str, keep_dropout: bool) -> tuple[Any,
     return model, not poolers
 
 
-def describe(backbone: Any) -> dict[str, Any]:
+def description_of(backbone: Any) -> dict[str, Any]:
     """What `rebuild` needs beside the config. A backbone that it would not give back is refused now."""
     description = {
         "class": type(backbone).__name__,

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.private_names import require_names
 from hf_multiloss.data.records import without_images
+from hf_multiloss.models.config import Contents
 from hf_multiloss.models.layers.linear import Linear
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.models.pretrained import (
@@ -25,9 +27,16 @@ from hf_multiloss.objective.autograd import with_gradient_of
 from hf_multiloss.objective.loss import EMBEDDING_PARTS, Loss
 from hf_multiloss.objective.objective import MultiLossOutput, Objective
 from hf_multiloss.objective.step import Place
+from hf_multiloss.tasks import Task, task_called
 
 PROJECTIONS = ("vision_proj", "text_proj")
 HEADS = (*PROJECTIONS, "itm_head", "classifier")
+PRIVATE_NAMES = (
+    "_init_weights",
+    "_keys_to_ignore_on_load_unexpected",
+    "_supports_sdpa",
+    "_tied_weights_keys",
+)
 
 
 class MultiLossModel(PreTrainedModel):
@@ -73,13 +82,17 @@ class MultiLossModel(PreTrainedModel):
             model, report = load(**options | {"config": model.config})
         check_nothing_is_missing(name, report["missing_keys"])
         if hub_name(name):
-            model.earlier_base_models, model.base_models = model.base_models, [name]
+            model.earlier_base_models = model.contents.base_models or []
+            model.contents.base_models = [str(name)]
         return (model, report) if wants_report else model  # type: ignore[return-value]
 
     @property
-    def task(self) -> str:
-        """caption, vqa, retrieval or dual_encoder."""
-        raise NotImplementedError
+    def contents(self) -> Contents:
+        return self.config.multiloss
+
+    @property
+    def task(self) -> Task:
+        return self.contents.task
 
     @property
     def max_text_tokens(self) -> int:
@@ -87,42 +100,33 @@ class MultiLossModel(PreTrainedModel):
 
     @property
     def classes(self) -> list[str]:
-        return self.config.multiloss["classes"]
-
-    @property
-    def base_models(self) -> list[str]:
-        """The Hub names of what it started from. A model opened from a folder keeps that folder's."""
-        return self.config.multiloss.get("base_models", [])
-
-    @base_models.setter
-    def base_models(self, names: list[Any]) -> None:
-        if names:
-            self.config.multiloss["base_models"] = names
+        return self.contents.classes
 
     def is_trained(self, *parts: str) -> bool:
-        """Whether the model has them, and not just to fill its layout."""
-        record = self.config.multiloss
+        """Whether the model has them, and not just to fill its stock class."""
         return all(
-            getattr(self, part, None) is not None and part not in record["untrained"] for part in parts
+            getattr(self, part, None) is not None and part not in self.contents.untrained for part in parts
         )
 
-    def set_losses(self, losses: Mapping[str, Loss], task: str | None = None, records: Any = ()) -> None:
+    def set_losses(
+        self, losses: Mapping[str, Loss], task: str | Task | None = None, records: Any = ()
+    ) -> None:
         """Attaches the losses, and builds the parts that those with a positive weight need.
 
-        `task` chooses the stock layout that BLIP is saved in. By default it stays as it is, except that a
+        `task` chooses the stock class that opens a saved BLIP. By default it stays as it is, except that a
         retriever with a language-modelling loss becomes a captioner. `records` go to each loss's `set_up`.
         """
         for name, loss in losses.items():
             if isinstance(loss, Loss) and loss.weight > 0:
                 self._check_parts(name, loss.parts - {"vision_model"})
         self.losses.replace(losses, self._widths()[2], partial(without_images, records))
-        wanted = self._arrange_for(task)
-        used, record = self._used_parts(), self.config.multiloss
+        wanted = self._arrange_for(None if task is None else task_called(task))
+        used = self._used_parts()
         missing = {part for part in used | wanted if getattr(self, part) is None}
         self._build(missing)
-        untrained = missing | set(record["untrained"])
+        untrained = missing | set(self.contents.untrained)
         self.new_parts |= untrained & used
-        record["untrained"] = sorted(untrained - used)
+        self.contents.untrained = sorted(untrained - used)
         for part in [*missing, "losses"]:
             getattr(self, part).to(self.device).train(self.training)
         for part in missing:
@@ -136,7 +140,7 @@ class MultiLossModel(PreTrainedModel):
                 f"The classes are {list(names)[:10]}. Classification needs two or more, all distinct."
             )
         if list(names) != self.classes:
-            self.config.multiloss["classes"] = list(names)
+            self.contents.classes = list(names)
             self.register_module("classifier", None)
             self._record_contents()
 
@@ -211,16 +215,16 @@ class MultiLossModel(PreTrainedModel):
         return getattr(self, name)(states)
 
     def _set_up_parts(self) -> None:
-        """Ends a subclass's `__init__`: builds what the config's record lists."""
-        record = self.config.multiloss
+        """Ends a subclass's `__init__`: builds what the contents list."""
+        require_names(PreTrainedModel, *PRIVATE_NAMES)
         for part in self.all_parts:
             if not hasattr(self, part):
                 self.register_module(part, None)
-        self._build({part for part in record["parts"] if getattr(self, part) is None}, as_saved=True)
+        self._build({part for part in self.contents.parts if getattr(self, part) is None}, as_saved=True)
         self.losses = Objective(
             {
                 name: torch.zeros(entry["shape"], dtype=getattr(torch, entry["dtype"]))
-                for name, entry in record["loss_state"].items()
+                for name, entry in self.contents.loss_state.items()
             }
         )
         self.new_parts: set[str] = set()
@@ -240,7 +244,7 @@ class MultiLossModel(PreTrainedModel):
                 "`model.set_classes(names)`."
             )
 
-    def _arrange_for(self, task: str | None) -> set[str]:
+    def _arrange_for(self, task: Task | None) -> set[str]:
         """Gives the parts that the saved model must have, used or not."""
         return set()
 
@@ -257,9 +261,8 @@ class MultiLossModel(PreTrainedModel):
         for part, shape in zip(HEADS, shapes, strict=True):
             if part in parts:
                 setattr(self, part, self._fresh(Linear(*shape)))
-        if (
-            "classifier" in parts
-        ):  # over thousands of features, random weights are noise that takes long to undo
+        # Over thousands of features, random weights are noise that takes long to undo.
+        if "classifier" in parts:
             nn.init.zeros_(self.get_parameter("classifier.weight"))
 
     def _fresh(self, module: Any) -> Any:
@@ -270,9 +273,8 @@ class MultiLossModel(PreTrainedModel):
 
     def _record_contents(self) -> None:
         """Notes what the model now holds, so that saving and loading reproduce it."""
-        record = self.config.multiloss
-        record["parts"] = [part for part in self.all_parts if getattr(self, part) is not None]
-        record["loss_state"] = {
+        self.contents.parts = [part for part in self.all_parts if getattr(self, part) is not None]
+        self.contents.loss_state = {
             name: {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
             for name, value in self.losses.state_dict().items()
         }

@@ -14,23 +14,17 @@ from transformers.image_utils import SizeDict
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.models.base import HEADS, MultiLossModel
-from hf_multiloss.models.config import (
-    ANSWERER,
-    CAPTIONER,
-    LAYOUT_OF_TASK,
-    LAYOUTS,
-    RETRIEVER,
-    MultiLossConfig,
-)
+from hf_multiloss.models.config import MultiLossConfig
 from hf_multiloss.models.layers.search import TextSearch
 from hf_multiloss.models.layers.text import EncodedImages, TextDecoder, TextTower, VocabularyHead
 from hf_multiloss.models.layers.text_layer import Seen
 from hf_multiloss.models.layers.vision import VisionEmbeddings, VisionTower
 from hf_multiloss.models.pretrained import ADVICE
+from hf_multiloss.tasks import CAPTION, RETRIEVAL, Task
 
 
 class MultiLossBlip(MultiLossModel, GenerationMixin):
-    """Opens all three stock BLIP layouts."""
+    """Opens the checkpoints of all three stock BLIP classes."""
 
     config_class = MultiLossConfig
     _keys_to_ignore_on_load_unexpected = [r"\.position_ids$"]  # noqa: RUF012
@@ -50,10 +44,6 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         self._set_up_parts()
 
     @property
-    def task(self) -> str:
-        return next(task for task, one in LAYOUT_OF_TASK.items() if one == self.config.multiloss["layout"])
-
-    @property
     def max_text_tokens(self) -> int:
         return self.config.text_config.max_position_embeddings
 
@@ -67,7 +57,7 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
     def idle_parameters(self) -> set[nn.Parameter]:
         parts, idle = self._used_parts(), super().idle_parameters()
         looks_at_images = "itm_head" in parts or (
-            "text_decoder" in parts and (self.task == "vqa" or self.config.multiloss["shared_text"])
+            "text_decoder" in parts and (self.task.answers or self.contents.shared_text)
         )
         if "text_encoder" in parts and not looks_at_images:
             idle |= {one for layer in self.text_encoder.layers for one in layer.crossattention.parameters()}
@@ -103,7 +93,7 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
             raise InputError("This checkpoint has no text decoder, so it cannot write captions.")
         images = self.encode_images(pixel_values) if image_states is None else EncodedImages(image_states)  # type: ignore[arg-type]
         rows = torch.arange(len(images.states), device=self.device)
-        if self.task == "vqa":
+        if self.task.answers:
             if input_ids is None or len(input_ids) != len(rows):
                 raise InputError("This model answers questions. Give `input_ids` with one for each image.")
             mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
@@ -171,7 +161,7 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         if "answer_ids" not in batch:
             texts = batch["input_ids"], batch["attention_mask"].bool(), batch["image_of_text"]
             return self.decode(images.seen_by(self.text_decoder.bert, once), *texts, batch["prompt_ids"])
-        if self.task != "vqa":
+        if not self.task.answers:
             raise InputError('The batch has questions. Call `model.set_losses(losses, task="vqa")` first.')
         questions = batch["question_ids"], batch["question_mask"].bool(), batch["image_of_text"]
         answers = batch["answer_ids"], batch["answer_mask"].bool(), batch["question_of_answer"]
@@ -208,35 +198,31 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         start = self.config.text_config.bos_token_id + 1  # [ENC] follows [DEC]
         return torch.cat([torch.full_like(input_ids[:, :1], start), input_ids[:, 1:]], 1)
 
-    def _arrange_for(self, task: str | None) -> set[str]:
-        record = self.config.multiloss
+    def _arrange_for(self, task: Task | None) -> set[str]:
+        contents, trains_decoder = self.contents, "text_decoder" in self.losses.parts
         if task is None:
-            gains_decoder = record["layout"] == RETRIEVER and "text_decoder" in self.losses.parts
-            layout = CAPTIONER if gains_decoder else record["layout"]
-        else:
-            layout = LAYOUT_OF_TASK.get(task, RETRIEVER)
+            task = CAPTION if trains_decoder and not self.task.writes else self.task
+        elif task.stock_class is None:
+            task = RETRIEVAL
         image_width, text_width, _ = self._widths()
-        if layout == ANSWERER and image_width != text_width:
+        if task.answers and image_width != text_width:
             raise InputError(
                 f"This checkpoint's decoder looks at states of width {image_width}, but questions have "
                 f"{text_width}, so it cannot answer them. Start from Salesforce/blip-vqa-base."
             )
-        if layout == ANSWERER and record["shared_text"]:
-            self.text_encoder, record["shared_text"] = copy.deepcopy(self.text_encoder), False
-        if layout != record["layout"]:
-            if ANSWERER in (layout, record["layout"]) and "text_decoder" not in self.losses.parts:
-                # It has learned to look at questions and not at images, or the other way round.
-                record["untrained"] = [
-                    *record["untrained"],
-                    *["text_decoder"] * (self.text_decoder is not None),
-                ]
-            record["layout"] = layout
+        if task.answers and contents.shared_text:
+            self.text_encoder, contents.shared_text = copy.deepcopy(self.text_encoder), False
+        if task.answers != self.task.answers and self.text_decoder is not None and not trains_decoder:
+            # It has learned to look at questions and not at images, or the other way round.
+            contents.untrained = [*contents.untrained, "text_decoder"]
+        if task != self.task:
+            contents.task = task
             self.generation_config.max_new_tokens = None  # it was fitted to the other task's texts
-        return set(LAYOUTS[layout])
+        return set(task.stock_parts)
 
     def _used_parts(self) -> set[str]:
         parts = self.losses.parts
-        return parts | {"text_encoder"} if self.task == "vqa" and "text_decoder" in parts else parts
+        return parts | {"text_encoder"} if self.task.answers and "text_decoder" in parts else parts
 
     def _widths(self) -> tuple[int, int, int]:
         config = self.config
@@ -252,12 +238,11 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         super()._build(parts)
 
     def _text_tower(self, other: TextTower | None, as_saved: bool) -> TextTower:
-        record = self.config.multiloss
-        if other is None or (as_saved and not record["shared_text"]):
+        if other is None or (as_saved and not self.contents.shared_text):
             return TextTower(self.config.text_config)
         # For VQA one tower looks at images and the other at questions, so they share nothing.
-        record["shared_text"] = self.task != "vqa"
-        return other.sibling() if record["shared_text"] else copy.deepcopy(other)
+        self.contents.shared_text = not self.task.answers
+        return other.sibling() if self.contents.shared_text else copy.deepcopy(other)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -272,7 +257,7 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
 
     def _record_contents(self) -> None:
         super()._record_contents()
-        self._tied_weights_keys = _aliases(self, owner=LAYOUTS[self.config.multiloss["layout"]][0])
+        self._tied_weights_keys = _aliases(self, owner=self.task.stock_parts[0])
         self.all_tied_weights_keys = self.get_expanded_tied_weights_keys()
 
 

@@ -1,74 +1,83 @@
-"""A stock BLIP config, plus a record of what the stock layout has no place for."""
+"""A stock BLIP config, plus a record of what the stock class has no place for."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from transformers import BlipConfig
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.tasks import CAPTION, TASKS, Task
 
-CAPTIONER = "BlipForConditionalGeneration"
-RETRIEVER = "BlipForImageTextRetrieval"
-ANSWERER = "BlipForQuestionAnswering"
+FORMAT = 1
+TASK_OF_CLASS = {task.stock_class: task for task in TASKS.values() if task.stock_class}
 
-# The children, besides the vision tower, that each stock class has.
-LAYOUTS = {
-    CAPTIONER: ["text_decoder"],
-    RETRIEVER: ["text_encoder", "vision_proj", "text_proj", "itm_head"],
-    ANSWERER: ["text_encoder", "text_decoder"],
-}
-LAYOUT_OF_TASK = {"caption": CAPTIONER, "retrieval": RETRIEVER, "vqa": ANSWERER}
-FORMAT_VERSION = 1
+
+@dataclass
+class Contents:
+    """What a checkpoint holds: the `multiloss` entry of its config.
+
+    Attributes:
+        task: Not in the entry, since the config's `architectures` or `model_type` tells it.
+        parts: The model's children besides the vision tower.
+        untrained: Those of them that only fill the stock class, since no loss has used them.
+        classes: The names of the classifier's outputs.
+        loss_state: Shape and type of each tensor that belongs to a loss.
+        prompt: The text that every caption was trained to follow.
+        shared_text: Whether encoder and decoder share all but self-attention. None for a dual encoder.
+        base_models: The Hub names of what it started from. A model opened from a folder keeps that folder's.
+    """
+
+    task: Task
+    parts: list[str] = field(default_factory=list)
+    untrained: list[str] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+    loss_state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    prompt: str = ""
+    shared_text: bool | None = None
+    base_models: list[str] | None = None
+
+    def updated(self, entry: Mapping[str, Any] | None) -> Self:
+        """With what a saved entry says."""
+        entry = entry or {}
+        if entry.get("format", FORMAT) > FORMAT:
+            raise InputError("The checkpoint was saved by a later release. Upgrade hf_multiloss.")
+        return replace(self, **{one.name: entry[one.name] for one in fields(self)[1:] if one.name in entry})
+
+    def to_entry(self) -> dict[str, Any]:
+        entry = {one.name: getattr(self, one.name) for one in fields(self)[1:]}
+        return {name: value for name, value in entry.items() if value is not None} | {"format": FORMAT}
+
+    def without_extras(self) -> Self:
+        """Only what the stock class has."""
+        return replace(self, parts=list(self.task.stock_parts), shared_text=False, loss_state={}, classes=[])
 
 
 class MultiLossConfig(BlipConfig):
-    """
-    Its `multiloss` entry holds:
-
-    - `layout`: the stock class that opens the checkpoint; written as `architectures`
-    - `parts`: the children that it holds besides the vision tower
-    - `untrained`: those of them that only fill the layout, since no loss has used them
-    - `classes`: the names of the classifier's outputs
-    - `shared_text`: whether encoder and decoder share all but self-attention
-    - `loss_state`: shape and type of each tensor that belongs to a loss
-    - `base_models`: the Hub names of what it was fine-tuned from, if any
-    - `prompt`: the text that every caption was trained to follow
-    """
-
     def __post_init__(self, **options: Any) -> None:
-        saved = options.pop("multiloss", None) or {}
+        entry = options.pop("multiloss", None)
         super().__post_init__(**options)
         for tower in (self.text_config, self.vision_config):
             tower.name_or_path = ""  # type: ignore[union-attr]  # older files hold their author's local path
-        layout = (self.architectures or [CAPTIONER])[0]
-        if layout not in LAYOUTS:
-            raise InputError(f"The checkpoint is a {layout}. Use a {', a '.join(LAYOUTS)} checkpoint.")
-        self.multiloss = read_record(_no_extras(layout) | saved) | {"layout": layout}
+        stock_class = (self.architectures or [str(CAPTION.stock_class)])[0]
+        if stock_class not in TASK_OF_CLASS:
+            raise InputError(
+                f"The checkpoint is a {stock_class}. Use a {', a '.join(TASK_OF_CLASS)} checkpoint."
+            )
+        self.multiloss = Contents(TASK_OF_CLASS[stock_class]).without_extras().updated(entry)
 
     def forget_extras_if_only_they_lack(self, missing_weights: Collection[str]) -> bool:
         """A stock class that saves one of our checkpoints again keeps this record, but drops the extras."""
-        layout = self.multiloss["layout"]
-        stock_parts = ("vision_model", *LAYOUTS[layout])
+        stock_parts = ("vision_model", *self.multiloss.task.stock_parts)
         only_extras = bool(missing_weights) and not any(
             name.startswith(stock_parts) for name in missing_weights
         )
         if only_extras:
-            self.multiloss |= _no_extras(layout)
+            self.multiloss = self.multiloss.without_extras()
         return only_extras
 
     def to_dict(self) -> dict[str, Any]:
-        # `save_pretrained` would write our class's name, which stock code cannot look up.
         entries = super().to_dict()
-        return entries | {"architectures": [entries["multiloss"].pop("layout")]}
-
-
-def read_record(saved: dict[str, Any]) -> dict[str, Any]:
-    """The `multiloss` entry of any of our configs."""
-    if saved.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-        raise InputError("The checkpoint was saved by a later release. Upgrade hf_multiloss.")
-    empty = {"parts": [], "untrained": [], "classes": [], "loss_state": {}, "prompt": ""}
-    return empty | saved | {"format": FORMAT_VERSION}
-
-
-def _no_extras(layout: str) -> dict[str, Any]:
-    return {"parts": LAYOUTS[layout], "shared_text": False, "loss_state": {}, "classes": []}
+        contents = entries["multiloss"]
+        # `save_pretrained` would write our class's name, which stock code cannot look up.
+        return entries | {"multiloss": contents.to_entry(), "architectures": [contents.task.stock_class]}

@@ -8,12 +8,13 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.image_utils import SizeDict
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.private_names import require_names
 from hf_multiloss.models.backbones import (
     DEFAULT_TEXT,
     DEFAULT_VISION,
     Backbone,
     backbone_processor,
-    describe,
+    description_of,
     measure_widths,
     open_backbone,
     pooled_images,
@@ -21,8 +22,9 @@ from hf_multiloss.models.backbones import (
     rebuild,
 )
 from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
-from hf_multiloss.models.config import read_record
+from hf_multiloss.models.config import Contents
 from hf_multiloss.models.pretrained import hub_name
+from hf_multiloss.tasks import DUAL_ENCODER
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NO_FUSION = (
@@ -47,11 +49,15 @@ class DualEncoderConfig(PreTrainedConfig):
     initializer_range: float = 0.02
 
     def __post_init__(self, **options: Any) -> None:
-        self.multiloss = read_record(options.pop("multiloss", None) or {})
+        self.multiloss = Contents(DUAL_ENCODER).updated(options.pop("multiloss", None))
         for name in self.sub_configs:
             if isinstance(entries := getattr(self, name), dict):
                 setattr(self, name, AutoConfig.for_model(**entries))
         super().__post_init__(**options)
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = super().to_dict()
+        return entries | {"multiloss": entries["multiloss"].to_entry()}
 
 
 # So that `AutoProcessor` and `AutoTokenizer` can read the config beside their files.
@@ -63,7 +69,7 @@ class DualEncoder(MultiLossModel):
 
     Attributes:
         freeze_batch_norm: Keep the statistics of batch-norm layers as they are, also in training. Otherwise
-            they depend on the micro-batch, and so the result on the layout.
+            they depend on the micro-batch, and so the result on the set-up.
     """
 
     config_class = DualEncoderConfig
@@ -106,25 +112,23 @@ class DualEncoder(MultiLossModel):
             # Copies, since a new config resets the attention kernel of those that it is given.
             vision_config=vision_model.config.to_dict(),
             text_config=text_model.config.to_dict(),
-            backbones={"vision": describe(vision_model), "text": describe(text_model)},
+            backbones={"vision": description_of(vision_model), "text": description_of(text_model)},
             vision_width=vision_width,
             text_width=text_width,
             projection_dim=projection_dim,
             use_vision_pooler=use_pooler,
         )
-        config.multiloss |= {"parts": list(PROJECTIONS), "untrained": list(PROJECTIONS)}
+        contents = config.multiloss
+        contents.parts, contents.untrained = list(PROJECTIONS), list(PROJECTIONS)
+        contents.base_models = [name for source in (vision, text) if (name := hub_name(source))] or None
         model = cls(config, vision_model, text_model)
-        model.base_models = [name for source in (vision, text) if (name := hub_name(source))]
+        require_names(model.vision_proj, "_is_hf_initialized")  # `post_init` marks what it has drawn
         return model
 
     @staticmethod
     def processor_for(vision: Any = DEFAULT_VISION, text: Any = DEFAULT_TEXT) -> Any:
         """The image backbone's own size and normalisation, with the text backbone's tokenizer."""
         return backbone_processor(vision, text)
-
-    @property
-    def task(self) -> str:
-        return "dual_encoder"
 
     @property
     def max_text_tokens(self) -> int:

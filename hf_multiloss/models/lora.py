@@ -53,7 +53,7 @@ def add_adapter(model: MultiLossModel, config: LoraConfig, frozen: Collection[st
 def save_adapter(model: PeftModel, folder: Path) -> None:
     """Writes `peft`'s two files. The weights include the parts that trained in full."""
     weights = get_peft_model_state_dict(model, save_embedding_layers=False)
-    if model.config.multiloss.get("shared_text"):  # `peft` saves a shared layer once, but expects it twice
+    if model.contents.shared_text:  # `peft` saves a shared layer once, but expects it twice
         weights = {
             name.replace("text_decoder.bert.", "text_encoder."): weights[name] for name in weights
         } | weights

@@ -89,7 +89,8 @@ class Objective(nn.ModuleDict):
     def load_run_state(self, tensors: Mapping[str, Tensor]) -> None:
         states = _by_first_name(tensors)
         for name, loss in self.active.items():
-            loss.run_state = states.get(name, {})
+            loss.run_state.clear()  # in place, since a reweighed copy shares it with the user's loss
+            loss.run_state.update(states.get(name, {}))
 
     def forward(
         self, towers: Towers, batch: Batch, place: Place | None, images: Any, first_pass: bool

@@ -11,7 +11,6 @@ from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hf_multiloss.common.keys import stable_key
-from hf_multiloss.models.config import LAYOUT_OF_TASK
 from hf_multiloss.reporting import charts, scores
 from hf_multiloss.reporting.plots import Chart, Line, draw
 from hf_multiloss.reporting.runs import Run
@@ -19,7 +18,6 @@ from hf_multiloss.reporting.runs import Run
 CARD, PLOT, EARLIER_CARD = "README.md", "losses.png", "README.earlier.md"
 SIGNATURE = "<!-- Written by hf_multiloss: {} -->\n"  # with a hash of the rest, which tells an edited card
 NOT_FOR_GENERATE = ("max_length", "transformers_version", "_from_model_config", "use_cache")
-HUB_TASKS = {"caption": "image-to-text", "vqa": "visual-question-answering"}
 
 
 @dataclass
@@ -61,7 +59,7 @@ class Card:
         text = templates.get_template("card.md.jinja").render(
             vars(self),
             metadata=self._metadata().to_yaml(),
-            stock_class=LAYOUT_OF_TASK.get(model.task),
+            task=model.task,
             search=_search_options(model),
             columns=scores.columns(self.metrics),
             metric_names=scores.shown_names(self.metrics),
@@ -72,9 +70,8 @@ class Card:
 
     def _metadata(self) -> ModelCardData:
         task, licences = self.model.task, set(self.bases.values())
-        tag = HUB_TASKS.get(
-            task, "image-classification" if self.model.is_trained("classifier") else "feature-extraction"
-        )
+        by_heads = "image-classification" if self.model.is_trained("classifier") else "feature-extraction"
+        tag = task.hub_tag or by_heads
         splits = {"before": "validation", "eval": "validation", "test": "test"}
         results = [
             EvalResult(
@@ -92,7 +89,7 @@ class Card:
         ]
         ours: dict[str, Any] = {
             "model_name": self.name.rpartition("/")[2],
-            "library_name": "hf_multiloss" if task == "dual_encoder" else "transformers",
+            "library_name": "transformers" if task.stock_class else "hf_multiloss",
             "pipeline_tag": tag,
             "base_model": list(self.bases) or None,
             "license": licences.pop() if len(licences) == 1 and licences != {"other"} else None,
@@ -114,7 +111,7 @@ class Card:
 
 def _search_options(model: Any) -> dict[str, Any]:
     """The stock classes ignore the saved ones."""
-    saved = model.generation_config.to_diff_dict() if model.task in ("caption", "vqa") else {}
+    saved = model.generation_config.to_diff_dict() if model.task.writes else {}
     return {
         name: value
         for name, value in saved.items()

@@ -8,11 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from hf_multiloss.common.run_files import LOGS, read_object
+from hf_multiloss.common.run_files import LOGS, UPLOADING, read_object
 from hf_multiloss.common.staging import write_whole
 from hf_multiloss.publishing.repository import Repository, UploadFailed
-
-UPLOADING = "_uploading"
 
 
 class CheckpointUploads:

@@ -26,9 +26,7 @@ def write_report_or_raise(runs: Sequence[Path], target: Path, log_history: list[
         # Imported here, so that training does not wait for matplotlib, nor depend on it.
         from hf_multiloss.reporting.page import render
 
-        page = render(found)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(target, page)
+        write_whole(target, render(found))
     except OSError as error:
         raise InputError(f'Cannot make "{target}" ({error}). Check the path and the disk.') from error
 

@@ -13,7 +13,7 @@ from hf_multiloss.objective.step import Step
 from hf_multiloss.training.hardware.device import GIB
 from hf_multiloss.training.plan.memory import PeakMemory, activation_bytes, state_bytes
 from hf_multiloss.training.weights import sketch
-from hf_multiloss.training.weights.monitor import WATCHING, measure_gram
+from hf_multiloss.training.weights.monitor import WATCHING, measure
 from tests.benchmarks.full_size import full_size_blip
 from tests.benchmarks.random_data import processor, random_batch, random_records
 from tests.benchmarks.timing import Clock
@@ -43,11 +43,11 @@ def main():
     batch = random_batch(IMAGES, 1)
     placed, args = [batch | {"place": Step([batch], seed=0).places[0]}], trainer.args
     with PeakMemory() as memory:
-        sketched = measure_gram(model, placed, args)
+        sketched = measure(model, placed, args)
     step = state_bytes(model) / 4 + activation_bytes(model, batch, args.precision, False)
     print(f"Beside the state, a step holds {step / GIB:.2f} GB, a measurement {memory.peak / GIB:.2f}.")
     sketch.SKETCH_SIZE = 2**40
-    exact = measure_gram(model, placed, args)
+    exact = measure(model, placed, args)
     lengths = exact.diagonal().sqrt()
     error = ((sketched - exact) / lengths.outer(lengths)).abs().max()
     print(f"The sketch is off by at most {error:.2%} of the product of two norms.")

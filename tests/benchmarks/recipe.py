@@ -20,7 +20,6 @@ from hf_multiloss import load_image_text
 from hf_multiloss.common.run_files import METRICS, read_object
 from hf_multiloss.data.splits import sample
 from hf_multiloss.evaluation.metrics.caption import caption_scores
-from hf_multiloss.training.step import feature_cache as frozen_vision
 from recipes import caption
 from tests.benchmarks.stock import captioning_inputs
 from tests.benchmarks.timing import Row, now
@@ -50,7 +49,6 @@ class Run(TrainerCallback):
     def __init__(self, side):
         self.ciders, self.evaluating = {}, 0.0
         callbacks = [*transformers.trainer.DEFAULT_CALLBACKS, self]
-        frozen_vision.forget_features()
         gc.collect()
         with (
             tempfile.TemporaryDirectory() as folder,

@@ -90,7 +90,7 @@ def test_a_recipe_lists_them_before_it_looks_for_weights(flawed, flags):
 
 
 def test_skipping_keeps_the_rest_and_counts(flawed, flags, capsys):
-    data = load_splits(*parse_flags({}, flags(flawed, "--skip_bad_records")))
+    data = load_splits(*parse_flags(flags(flawed, "--skip_bad_records")))
     assert by_shade(data) == {"train": {0: ["a dog", "a cat"], 1: ["a"]}, "validation": {2: ["a dog"]}}
     assert data["train"].column_names == ["image", "captions", "image_id"]
     assert "Skipped 3 bad rows, 1 unreadable image, 1 long text." in capsys.readouterr().out
@@ -99,31 +99,31 @@ def test_skipping_keeps_the_rest_and_counts(flawed, flags, capsys):
 def test_stored_images_are_checked_and_skipped_too(make, flags):
     samples = {"0.png": picture(0), "0.txt": "a\n" + "a " * 11, "1.jpg": IMAGES["cut.jpg"], "1.txt": "a"}
     root = make({"train.tar": tar(samples), "val.tar": tar({"2.png": picture(2), "2.txt": "dog"})}, "")
-    data = load_splits(*parse_flags({}, flags(root, "--skip_bad_records")))
+    data = load_splits(*parse_flags(flags(root, "--skip_bad_records")))
     assert by_shade(data) == {"train": {0: ["a"]}, "validation": {2: ["dog"]}}
 
 
 def test_a_split_that_skipping_would_empty_stops_the_run(make, flags):
     root = make({**IMAGES, "m.csv": "image,text,split\n0.png,a,train\ncut.jpg,a,val"}, "")
     with pytest.raises(InputError, match="Nothing usable is left of validation"):
-        load_splits(*parse_flags({}, flags(root, "--skip_bad_records")))
+        load_splits(*parse_flags(flags(root, "--skip_bad_records")))
 
 
 def test_the_prompt_and_the_best_answer_count_towards_the_limit(make, flags):
     rows = "".join(f"{shade}.png,{'a ' * 9},{'a ' * 9},dog cat\n" for shade in range(2))
     root = make({**IMAGES, "m.csv": "image,caption,question,answer\n" + rows}, "")
-    load_splits(*parse_flags({}, flags(root, "--prompt=a")))
+    load_splits(*parse_flags(flags(root, "--prompt=a")))
     with pytest.raises(InputError, match="has 11 tokens, but the model takes at most 10"):
-        load_splits(*parse_flags({}, flags(root, "--prompt=a dog")))
+        load_splits(*parse_flags(flags(root, "--prompt=a dog")))
     with pytest.raises(InputError, match="has 13 tokens"):
-        load_splits(*parse_flags({}, flags(root)), questions=True)
+        load_splits(*parse_flags(flags(root)), questions=True)
 
 
 def test_images_that_the_run_leaves_out_are_not_decoded(make, flags, monkeypatch):
     opened = []
     monkeypatch.setattr("hf_multiloss.data.check.open_image", lambda image, **_: opened.append(image))
     root = make({**IMAGES, "m.csv": SOUND + "3.png,a,test"}, "")
-    data = load_splits(*parse_flags({}, flags(root, "--max_train_samples=1")))
+    data = load_splits(*parse_flags(flags(root, "--max_train_samples=1")))
     assert sorted(opened) == [data["train"][0]["image"], str(root / "2.png")]
 
 

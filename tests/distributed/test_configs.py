@@ -8,6 +8,7 @@ import yaml
 from transformers import BlipForConditionalGeneration
 
 from hf_multiloss.experiment.demo.scenes import write_scenes
+from hf_multiloss.training.plan.losses import choose_losses
 from recipes import caption
 from tests.distributed.launching import ACCELERATE, HANG, ROOT, port_flag, weights
 from tests.tiny import tiny
@@ -21,7 +22,7 @@ def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
     write_scenes(folder / "photos", {"train": 10, "validation": 3})
     model, processor = tiny()
-    model.set_losses(caption.choose_losses("caption", caption.parse_flags({}, ["--use_cpu"])[1]))
+    model.set_losses(choose_losses("caption", caption.parse_flags(["--use_cpu"])[1]))
     for part in (model, processor):
         part.save_pretrained(folder / "start")
     flags = [f"--dataset_name={folder}/photos", f"--model_name_or_path={folder}/start", "--use_cpu"]

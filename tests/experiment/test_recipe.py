@@ -1,17 +1,22 @@
+import ast
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from PIL import Image
 from transformers import AutoProcessor, BertConfig, BlipForConditionalGeneration
 
-from hf_multiloss import InputError
+import hf_multiloss
+from hf_multiloss import InputError, MultiLossBlip, SigmoidLoss
 from hf_multiloss.experiment.demo.scenes import write_scenes
 from hf_multiloss.experiment.flags import parse_flags
 from hf_multiloss.experiment.results import summary
+from hf_multiloss.publishing.publisher import Publisher
+from hf_multiloss.reporting import page
 from recipes import caption
 from tests.tiny import tiny
 
@@ -87,7 +92,7 @@ def test_a_finished_run_is_replaced_only_when_asked(flags, tmp_path):
 
 
 def test_each_run_without_an_output_dir_gets_a_fresh_folder():
-    assert len({parse_flags({}, ["--use_cpu"])[1].output_dir for _ in range(3)}) == 3
+    assert len({parse_flags(["--use_cpu"])[1].output_dir for _ in range(3)}) == 3
 
 
 @pytest.mark.parametrize(
@@ -131,7 +136,7 @@ def test_the_command_line_overrides_the_config_file_which_overrides_the_demo(tmp
         "\n".join([*lines, "save_strategy: no", "output_dir: 007", "resume_from_checkpoint: true"])
     )
 
-    _, args = parse_flags({"learning_rate": 1.0, "max_steps": 9}, [f"--config={config}", "--seed=4"])
+    _, args = parse_flags([f"--config={config}", "--seed=4"], demo={"learning_rate": 1.0, "max_steps": 9})
 
     assert (args.learning_rate, args.seed, args.max_steps, args.freeze_vision) == (2e-5, 4, 9, True)
     assert (args.loss_weights, args.save_strategy) == ("lm=1,itc=0.25", "no")
@@ -145,9 +150,35 @@ def test_the_command_line_overrides_the_config_file_which_overrides_the_demo(tmp
 def test_a_bad_config_file_is_refused(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        parse_flags({}, [f"--config={tmp_path / 'run.yaml'}"])
+        parse_flags([f"--config={tmp_path / 'run.yaml'}"])
 
 
 @pytest.mark.parametrize(("after", "worse"), [(0.4, True), (0.6, False)])
 def test_a_result_worse_than_the_start_is_called_so(after, worse):
     assert ("WORSE" in summary({"before_cider": 0.5, "eval_cider": after}, [])) == worse
+
+
+@pytest.mark.parametrize("task", ["caption", "retrieval", "vqa", "dual_encoder"])
+def test_a_recipe_imports_only_public_names(task):
+    tree = ast.parse(RECIPE.with_stem(task).read_text())
+    [only] = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert only.module == "hf_multiloss"
+    assert {alias.name for alias in only.names} <= set(hf_multiloss.__all__)
+
+
+def test_a_recipe_draws_the_report_and_saves_the_model_once(flags):
+    with (
+        patch.object(page, "render", wraps=page.render) as drawn,
+        patch.object(MultiLossBlip, "save_pretrained", autospec=True) as saved,
+        patch.object(Publisher, "open"),
+        patch.object(Publisher, "push") as pushed,
+    ):
+        caption.main([*flags, "--save_strategy=no", "--push_to_hub"])
+    assert (drawn.call_count, saved.call_count, pushed.call_count) == (1, 1, 1)
+
+
+def test_a_copied_recipe_can_weigh_losses_of_its_own():
+    flags, losses = ["--use_cpu", "--loss_weights=mine=2"], {"mine": SigmoidLoss()}
+    assert parse_flags(flags, losses=losses)[1].loss_weights == "mine=2"
+    with pytest.raises(InputError, match='no loss is called "mine"'):
+        parse_flags(flags)

@@ -6,15 +6,20 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from hf_multiloss import ContrastiveLoss, ImageTextCollator, InputError, LanguageModelingLoss, MultiLossBlip
-from hf_multiloss.models.config import ANSWERER, CAPTIONER, LAYOUTS, RETRIEVER
 from tests.tiny import records, shaken, three_losses, tiny
 
+STOCK_CLASSES = CAPTIONER, RETRIEVER, ANSWERER = (
+    "BlipForConditionalGeneration",
+    "BlipForImageTextRetrieval",
+    "BlipForQuestionAnswering",
+)
 
-def stock_checkpoint(layout, folder):
+
+def stock_checkpoint(stock_class, folder):
     model, processor = tiny()
     config = transformers.BlipConfig(**{k: v for k, v in model.config.to_dict().items() if k != "multiloss"})
     config.vision_config.initializer_range = 0.1
-    stock = getattr(transformers, layout)(config)
+    stock = getattr(transformers, stock_class)(config)
     stock.save_pretrained(folder)
     return stock.eval(), processor
 
@@ -26,19 +31,19 @@ def sharing(model):
     return {frozenset(group) for group in names.values()}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_stock_checkpoint_comes_back_unchanged(layout, tmp_path):
-    stock_checkpoint(layout, tmp_path / "stock")
+@pytest.mark.parametrize("stock_class", STOCK_CLASSES)
+def test_a_stock_checkpoint_comes_back_unchanged(stock_class, tmp_path):
+    stock_checkpoint(stock_class, tmp_path / "stock")
     MultiLossBlip.from_pretrained(tmp_path / "stock").save_pretrained(tmp_path / "ours")
 
     saved = [load_file(tmp_path / side / "model.safetensors") for side in ("stock", "ours")]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
-    assert json.loads((tmp_path / "ours/config.json").read_text())["architectures"] == [layout]
+    assert json.loads((tmp_path / "ours/config.json").read_text())["architectures"] == [stock_class]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_training_can_go_on_from_a_result_that_stock_opens_too(layout, tmp_path):
-    _, processor = stock_checkpoint(layout, tmp_path / "start")
+@pytest.mark.parametrize("stock_class", STOCK_CLASSES)
+def test_training_can_go_on_from_a_result_that_stock_opens_too(stock_class, tmp_path):
+    _, processor = stock_checkpoint(stock_class, tmp_path / "start")
     model = MultiLossBlip.from_pretrained(tmp_path / "start")
     model.set_losses(three_losses(), task="caption")
     shaken(model).save_pretrained(tmp_path / "result")
@@ -57,9 +62,9 @@ def test_training_can_go_on_from_a_result_that_stock_opens_too(layout, tmp_path)
     assert torch.equal(stock.generate(pixels, max_new_tokens=8), again.generate(pixels, max_new_tokens=8))
 
 
-@pytest.mark.parametrize(("layout", "shares"), [(CAPTIONER, True), (RETRIEVER, True), (ANSWERER, False)])
-def test_a_built_text_tower_shares_all_but_self_attention(layout, shares, tmp_path):
-    stock_checkpoint(layout, tmp_path)
+@pytest.mark.parametrize(("stock_class", "shares"), [(CAPTIONER, True), (RETRIEVER, True), (ANSWERER, False)])
+def test_a_built_text_tower_shares_all_but_self_attention(stock_class, shares, tmp_path):
+    stock_checkpoint(stock_class, tmp_path)
     model = MultiLossBlip.from_pretrained(tmp_path)
     model.set_losses(three_losses())
     for name, weight in model.text_encoder.named_parameters():

@@ -7,7 +7,7 @@ import datasets
 import pytest
 from PIL import Image
 
-from hf_multiloss.experiment.results import report_results
+from hf_multiloss.experiment.results import write_results
 from hf_multiloss.training.checkpoints import run_folder
 from tests.reporting.saved_runs import cards, report, words
 from tests.tiny import records, trainer_for
@@ -18,7 +18,7 @@ COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
 def finish(trainer):
     validation = trainer.eval_dataset
     before = trainer.predict(validation, metric_key_prefix="before")
-    report_results(trainer, {"validation": validation}, before, trainer.train())
+    write_results(trainer, {"validation": validation}, before, trainer.train())
 
 
 def stored(colour):

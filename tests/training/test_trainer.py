@@ -6,6 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import PreTrainedModel, Trainer
 
 from hf_multiloss import (
     ContrastiveLoss,
@@ -171,8 +172,8 @@ def test_a_plateau_schedule_follows_the_direction_of_its_metric(tmp_path):
 def test_a_schedule_set_after_the_arguments_were_made_is_kept(tmp_path):
     args = MultiLossArguments(str(tmp_path), use_cpu=True).set_evaluate("steps", steps=7).set_save("no")
     model, processor = tiny()
-    MultiLossTrainer(model, args, None, records(2), records(2), processor)
-    assert (args.eval_steps, args.save_strategy) == (7, "no")
+    settled = MultiLossTrainer(model, args, None, records(2), records(2), processor).args
+    assert (settled.eval_steps, settled.save_strategy) == (7, "no")
 
 
 def test_mistakes_in_python_are_found_before_training(tmp_path):
@@ -212,7 +213,7 @@ def test_generation_settings_are_saved_and_cover_the_training_captions(tmp_path)
     saved = MultiLossBlip.from_pretrained(tmp_path).generation_config
     assert (saved.max_new_tokens, saved.num_beams, saved.repetition_penalty) == (51, 2, 1.3)
 
-    with pytest.raises(InputError, match="has 72 tokens, but this model takes at most 64"):
+    with pytest.raises(InputError, match="has 72 tokens, but the model takes at most 64"):
         trainer_for(tmp_path, [long[0] | {"captions": ["red " * 70]}])
 
 
@@ -227,3 +228,22 @@ def test_the_trainer_imports_without_the_optional_libraries():
     blocked = "import sys; sys.modules.update(dict.fromkeys(['datasets', 'evaluate', 'deepspeed']))"
     code = f"{blocked}; from hf_multiloss import MultiLossBlip, MultiLossTrainer, MatchingLoss, Predictor"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        *(
+            (Trainer, name)
+            for name in vars(MultiLossTrainer)
+            if name[0] == "_" != name[1] and name in vars(Trainer)
+        ),
+        (Trainer, "_get_output_dir"),
+        (PreTrainedModel, "_init_weights"),
+        (PreTrainedModel, "_tied_weights_keys"),
+    ],
+)
+def test_a_renamed_private_name_fails_at_start_up(tmp_path, monkeypatch, owner, name):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(RuntimeError, match=f"relies on transformers.*{name}"):
+        trainer_for(tmp_path, records(2))

@@ -12,14 +12,8 @@ from torch import Tensor
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.data.batches.ids import label_key, pad, tokenize
 from hf_multiloss.data.batches.pixels import load_pixels
-from hf_multiloss.data.records import (
-    Question,
-    Record,
-    TextKind,
-    captions_of,
-    kind_of,
-    questions_of,
-)
+from hf_multiloss.data.records import Question, Record, captions_of, kind_of, questions_of
+from hf_multiloss.tasks import TextKind
 
 OWN_FIELDS = {"image", "image_id", "captions", "questions", "label", "augmentation_seed", "filler"}
 

@@ -22,12 +22,7 @@ SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
 
 def decode(content: bytes, place: object) -> str:
     """The text, with every kind of line end as a line feed."""
-    encoding = chardet.detect(
-        content,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=len(content) + 1,
-        no_match_encoding=None,
-    )["encoding"]
+    encoding = _encoding_of(content)
     if encoding is None:
         raise InputError(f"{place}: not text in any known encoding. {SAVE_AS_UTF8}")
     try:
@@ -39,6 +34,13 @@ def decode(content: bytes, place: object) -> str:
     if not (encoding.lower().startswith("utf") or text.isascii()):
         _show_guess(content, text, encoding, place)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding_of(content: bytes) -> str | None:
+    era = chardet.EncodingEra.MODERN_WEB
+    return chardet.detect(content, encoding_era=era, max_bytes=len(content) + 1, no_match_encoding=None)[
+        "encoding"
+    ]
 
 
 def _show_guess(content: bytes, text: str, encoding: str, place: object) -> None:
@@ -67,9 +69,10 @@ def read_text(file: Path) -> str:
 
 
 def first_lines(file: Path) -> list[str]:
-    """Enough to tell a layout by its ASCII parts, which show in any encoding once UTF-16's zeros are gone."""
-    start = read_bytes(file, BYTES_SNIFFED).replace(b"\0", b"")
-    return [line.decode("utf-8", "ignore").strip("\ufeff \t") for line in start.splitlines() if line.strip()]
+    """Enough to tell a layout. What is wrong with the encoding matters only once the file is read."""
+    start = read_bytes(file, BYTES_SNIFFED)
+    text = start.decode(_encoding_of(start) or "utf-8", "ignore")
+    return [line.strip("\ufeff \t") for line in re.split("[\r\n]", text) if line.strip()]
 
 
 def text_lines(text: str) -> list[str]:

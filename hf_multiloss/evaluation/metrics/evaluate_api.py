@@ -5,6 +5,7 @@ from typing import Any
 import datasets
 import evaluate
 
+from hf_multiloss.common.private_names import require_names
 from hf_multiloss.evaluation.metrics.caption import caption_scores, checked_references
 
 _INPUTS = """
@@ -20,6 +21,7 @@ class CaptionMetrics(evaluate.Metric):
     """BLEU, ROUGE-L and CIDEr-D: `CaptionMetrics().compute(predictions=[str], references=[[str]])`."""
 
     def __init__(self, config_name: str | None = None, keep_in_memory: bool = True, **options: Any) -> None:
+        require_names(evaluate.Metric, "_build_data_dir")
         super().__init__(config_name, keep_in_memory, **options)
 
     # `evaluate` appends to the docstrings of `add` and `add_batch`, so both need one.

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.models.config import LAYOUT_OF_TASK, LAYOUTS, RETRIEVER, MultiLossConfig
+from hf_multiloss.models.config import MultiLossConfig
+from hf_multiloss.tasks import CAPTION, RETRIEVAL, VQA
 
 HEAD_WIDTH = 64  # in every tower of theirs, base or large; no shape shows it
 VISION_EPSILON, TEXT_EPSILON = 1e-6, 1e-12
@@ -19,7 +20,7 @@ ENCODER, DECODER = "text_encoder.", "text_decoder.bert."
 WORDS = "embeddings.word_embeddings.weight"
 VOCABULARY_HEAD = "text_decoder.cls.predictions."
 
-TASK_OF_KIND = {"pre-training": "caption", "captioning": "caption", "retrieval": "retrieval", "VQA": "vqa"}
+TASK_OF_KIND = {"pre-training": CAPTION, "captioning": CAPTION, "retrieval": RETRIEVAL, "VQA": VQA}
 
 
 def kind_of(weights: Mapping[str, Tensor]) -> str:
@@ -35,26 +36,29 @@ def kind_of(weights: Mapping[str, Tensor]) -> str:
 def config_of(
     weights: Mapping[str, Tensor], kind: str, tokenizer: Any, vision_heads: int | None, text_heads: int | None
 ) -> MultiLossConfig:
-    layout = LAYOUT_OF_TASK[TASK_OF_KIND[kind]]
-    record: dict[str, Any] = {"parts": LAYOUTS[layout]}
+    task = TASK_OF_KIND[kind]
+    record: dict[str, Any] = {"parts": list(task.stock_parts)}
     if kind == "pre-training":
-        record = {"parts": LAYOUTS[layout] + LAYOUTS[RETRIEVER], "shared_text": _towers_are_tied(weights)}
+        record = {
+            "parts": [*task.stock_parts, *RETRIEVAL.stock_parts],
+            "shared_text": _towers_are_tied(weights),
+        }
     sizes: dict[str, Any] = {}
     if "itm_head" in record["parts"]:
         record["loss_state"] = {OUR_TEMPERATURE: {"shape": [], "dtype": "float32"}}
         sizes["image_text_hidden_size"] = _shape(weights, "vision_proj.weight", 2)[0]
     vision = _vision(weights)
-    text = _text(weights, ENCODER if layout == RETRIEVER else DECODER, tokenizer)
+    text = _text(weights, DECODER if task.writes else ENCODER, tokenizer)
     vision["num_attention_heads"] = _heads(vision["hidden_size"], vision_heads, "--vision_heads")
     text["num_attention_heads"] = _heads(text["hidden_size"], text_heads, "--text_heads")
-    if kind == "VQA" and vision["hidden_size"] != text["hidden_size"]:
+    if task.answers and vision["hidden_size"] != text["hidden_size"]:
         raise InputError(
             f"Its image states have width {vision['hidden_size']} and its text states {text['hidden_size']}, "
             "but a VQA model in transformers needs them equal. Use one with the base vision tower."
         )
     head = weights.get(f"{VOCABULARY_HEAD}decoder.weight")
     options: dict[str, Any] = {
-        "architectures": [layout],
+        "architectures": [task.stock_class],
         "multiloss": record,
         "tie_word_embeddings": head is None or torch.equal(head, weights[DECODER + WORDS]),
     }

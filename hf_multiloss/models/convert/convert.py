@@ -1,18 +1,18 @@
 """Turns a checkpoint of the BLIP authors' code into one of ours."""
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import BertTokenizer, BlipImageProcessorPil, BlipProcessor
 from transformers.initialization import no_init_weights
-from transformers.utils import CONFIG_NAME
 
 from hf_multiloss.common.errors import InputError, counted, listing
+from hf_multiloss.common.staging import staged
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.convert.config import (
     CAPTION_PROMPT,
@@ -52,9 +52,9 @@ def convert(
         raise InputError(f'Cannot convert "{file}". {error}') from error
     if prompt is None:
         prompt = str(settings.get("prompt", CAPTION_PROMPT)) if kind == "captioning" else ""
-    elif model.task != "caption":
+    elif not model.task.captions:
         raise InputError(f'--prompt is for captions, but "{file}" is a {kind} checkpoint.')
-    model.config.multiloss["prompt"] = prompt.strip()
+    model.contents.prompt = prompt.strip()
     _save(folder, model, _processor(model, words))
     return [f'Converted a {kind} checkpoint to "{folder}".', *_summary(model, dropped)]
 
@@ -84,24 +84,17 @@ def _fill(model: MultiLossBlip, weights: Mapping[str, Tensor]) -> None:
 
 def _processor(model: MultiLossBlip, tokenizer: Any) -> Any:
     side = model.config.vision_config.image_size
-    fit_first_token(tokenizer, model.config.text_config, asks_questions=model.task == "vqa")
+    fit_first_token(tokenizer, model.config.text_config, asks_questions=model.task.answers)
     return BlipProcessor(BlipImageProcessorPil(size={"height": side, "width": side}), tokenizer)
 
 
 def _save(folder: Path, model: MultiLossBlip, processor: Any) -> None:
+    # A new folder appears whole. An existing one may be a mount point or the current one, so it is filled.
+    home, inner = (folder, "") if folder.exists() else (folder.parent, folder.name)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # An existing folder may be a mount point or the current one, so it is filled and not replaced.
-        exists = folder.exists()
-        with TemporaryDirectory(prefix=".converting-", dir=folder if exists else folder.parent) as room:
-            staged = Path(room, "model")
-            model.save_pretrained(staged)
-            processor.save_pretrained(staged)
-            if exists:  # the config comes last: without it, nothing takes the folder for a model
-                for path in sorted(staged.iterdir(), key=lambda path: path.name == CONFIG_NAME):
-                    path.rename(folder / path.name)
-            else:
-                staged.rename(folder)
+        with staged(home, f".converting-{os.getpid()}") as stage:
+            model.save_pretrained(stage / inner)
+            processor.save_pretrained(stage / inner)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f'Cannot write to "{folder}" ({error}). Make room, or give another folder.'
@@ -109,16 +102,18 @@ def _save(folder: Path, model: MultiLossBlip, processor: Any) -> None:
 
 
 def _summary(model: MultiLossBlip, dropped: list[str]) -> list[str]:
-    record = model.config.multiloss
-    lines = [f"It opens as {record['layout']}, for images of {model.config.vision_config.image_size} pixels."]
+    contents = model.contents
+    lines = [
+        f"It opens as {model.task.stock_class}, for images of {model.config.vision_config.image_size} pixels."
+    ]
     if model.itm_head is not None:
         temperature = model.losses.state_dict()[OUR_TEMPERATURE].exp()
         lines.append(f"Kept the ITC and ITM heads, and the temperature of {temperature:.4g}.")
-    if model.task == "caption" and model.text_encoder is not None:
-        shared = "all but self-attention" if record["shared_text"] else "nothing, since the file's differ"
+    if model.task.captions and model.text_encoder is not None:
+        shared = "all but self-attention" if contents.shared_text else "nothing, since the file's differ"
         lines.append(f"The text encoder and decoder share {shared}.")
-    if record["prompt"]:
-        lines.append(f'Captions follow the prompt "{record["prompt"]}".')
+    if contents.prompt:
+        lines.append(f'Captions follow the prompt "{contents.prompt}".')
     if dropped:
         lines.append(f"Dropped: {', '.join(dropped)}.")
     return lines

@@ -6,10 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hf_multiloss.common.private_names import require_names
+
 # torch sends fp32 matrix products to MKL, which runs at about half of oneDNN's speed on AMD processors.
 USE_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get(
     "cpu_name", ""
 )
+if USE_ONEDNN:
+    require_names(torch.ops.mkldnn, "_linear_pointwise")
 FEWEST_WEIGHTS = 256 * 256  # in a smaller layer, the call costs more than the faster kernel saves
 
 

@@ -10,6 +10,7 @@ from transformers import BlipTextConfig, Cache
 from transformers.activations import ACT2FN
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.lengths import length_fault
 from hf_multiloss.models.layers.attention import for_many_looks
 from hf_multiloss.models.layers.linear import Linear
 from hf_multiloss.models.layers.packing import Grid, Prefixes, Routing
@@ -49,9 +50,9 @@ class TextEmbeddings(nn.Module):
 
     def forward(self, input_ids: Tensor, mask: Tensor | None = None, start: int = 0) -> Tensor:
         """(texts, length) ids to packed tokens."""
-        end, limit = start + input_ids.shape[1], self.position_embeddings.num_embeddings
-        if end > limit:
-            raise InputError(f"A text reached {end} tokens, but this model takes at most {limit}.")
+        end = start + input_ids.shape[1]
+        if fault := length_fault(end, self.position_embeddings.num_embeddings):
+            raise InputError(f"Too long: {fault}")
         positions = torch.arange(start, end, device=input_ids.device).expand_as(input_ids)
         both = torch.stack([input_ids, positions], -1)
         ids, positions = (both.flatten(0, 1) if mask is None else both[mask]).unbind(1)

@@ -1,13 +1,13 @@
 """`TrainingArguments`, with the flags and defaults of this job."""
 
+import copy
 import os
 import secrets
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tqdm import tqdm
@@ -19,18 +19,15 @@ from hf_multiloss.training.arguments.unsupported import refuse_unsupported
 from hf_multiloss.training.arguments.weight_syntax import Point, parse_schedule, parse_weights
 from hf_multiloss.training.hardware import zero
 from hf_multiloss.training.hardware.device import choose_precision
-from hf_multiloss.training.weights.balancers import BALANCERS
 
-# Of the text and vision towers. 1e-5 is the rate at which BLIP's authors fine-tune their base model.
-LEARNING_RATES = {
-    "caption": (1e-4, 1e-5),
-    "retrieval": (1e-4, 1e-5),
-    "vqa": (5e-5, 1e-5),  # at 1e-4 a short run forgets the question, and gives the commonest answer
-    "dual_encoder": (1e-4, 1e-4),
-}
-LORA_LEARNING_RATE = 5e-4
 YES_OR_NO: dict[str, Any] = {"true": True, "false": None}
-SCHEDULE = (
+BALANCING = ("fixed", "gradient", "uncertainty")
+# Where the user gave nothing, the base class would fill these in, or would not take `None`.
+LEFT_OPEN = (
+    "fp16",
+    "bf16",
+    "activation_checkpointing",
+    "gradient_checkpointing",
     "eval_strategy",
     "eval_steps",
     "save_strategy",
@@ -63,7 +60,10 @@ def switch(help: str) -> Any:
 
 @dataclass
 class MultiLossArguments(TrainingArguments):
-    """Every `TrainingArguments` flag, and those below. `None` means that the trainer chooses."""
+    """Every `TrainingArguments` flag, and those below.
+
+    They keep what the user gave. `None` means that the trainer chooses, and `trainer.args` has its choices.
+    """
 
     output_dir: str = flag(None, "The run's folder. By default a fresh one under runs/.")
 
@@ -99,7 +99,7 @@ class MultiLossArguments(TrainingArguments):
     weight_decay: float = flag(0.05, "AdamW's decay of weight matrices.")
     freeze_vision: bool = flag(False, "Leave the vision tower as it is.")
     freeze_text: bool = flag(False, "Leave the text towers as they are.")
-    freeze_batch_norm: bool = flag(True, "Keep batch-norm statistics, so that the layout changes nothing.")
+    freeze_batch_norm: bool = flag(True, "Keep batch-norm statistics, so that the set-up changes nothing.")
     extend_vocabulary: bool = flag(True, "Add the characters of the training texts that the tokenizer lacks.")
     skip_bad_records: bool = flag(False, "Leave out and count records that cannot be used, and do not stop.")
     augment: bool = flag(True, "Crop training images slightly, at random.")
@@ -148,37 +148,48 @@ class MultiLossArguments(TrainingArguments):
     def __post_init__(self) -> None:
         self._check_values()
         refuse_unsupported(self)
-        self.requested_rates = self.learning_rate, self.vision_learning_rate
-        self.choose_learning_rates(self.use_peft)
         self.use_cpu = self.use_cpu or not torch.accelerator.is_available()
-        either_name = self.activation_checkpointing, self.gradient_checkpointing
-        self.checkpointing_was_refused = False in either_name and True not in either_name
-        self.activation_checkpointing = self.gradient_checkpointing = True in either_name
         resume = self.resume_from_checkpoint  # the flag takes a folder, so "true" arrives as text
         self.resume_from_checkpoint = YES_OR_NO.get(str(resume).lower(), resume)
         wants_fresh_folder = self.output_dir is None
 
-        half_flags, launcher = (self.fp16, self.bf16), os.environ.get("ACCELERATE_MIXED_PRECISION")
-        self.precision = choose_precision(*half_flags, launcher, self.use_cpu)
-        sharded = bool(self.deepspeed) or zero.launcher_wants_deepspeed()
-        self.fp16, self.bf16 = (self.precision == half and not sharded for half in ("fp16", "bf16"))
-        if sharded:
+        launcher = os.environ.get("ACCELERATE_MIXED_PRECISION")
+        self.precision = choose_precision(self.fp16, self.bf16, launcher, self.use_cpu)
+        if sharded := bool(self.deepspeed) or zero.launcher_wants_deepspeed():
             zero.prepare_process(self.deepspeed)
-        self._set_up_base_class()
-        # Taken from Trainer, which would compile all of `forward` and break the graph at every loss.
-        self.compile_options = {"backend": self.torch_compile_backend, "mode": self.torch_compile_mode}
-        self.torch_compile_backend = self.torch_compile_mode = None
-        self.mixed_precision = "no" if sharded else self.precision
+        self._set_up_base_class("no" if sharded else self.precision)
         if sharded:
             in_config = zero.take_precision(self.deepspeed_plugin.deepspeed_config)
-            self.precision = choose_precision(*half_flags, in_config or launcher, self.use_cpu)
+            self.precision = choose_precision(self.fp16, self.bf16, in_config or launcher, self.use_cpu)
             zero.check_config(self)
 
-        if self.gradient_checkpointing_kwargs:  # the base class has made it the same under both names
-            self._make_checkpointing_non_reentrant(self.gradient_checkpointing_kwargs)
+        if dict(self.gradient_checkpointing_kwargs or {}).get("use_reentrant"):  # type: ignore[arg-type]
+            raise InputError(
+                "use_reentrant would lose the gradient of the shared keys and values. Leave it out."
+            )
         if wants_fresh_folder:
             fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
             self.output_dir = from_all_processes(fresh)[0]
+
+    def settled(self, choices: Mapping[str, Any]) -> Self:
+        """A copy for `Trainer`, with the trainer's choices in it."""
+        args: Any = copy.deepcopy(self, {id(self.distributed_state): self.distributed_state})
+        vars(args).update(choices)
+        args.fp16, args.bf16 = (args.mixed_precision == half for half in ("fp16", "bf16"))
+        args.gradient_checkpointing = args.activation_checkpointing
+        if args.gradient_checkpointing_kwargs:  # the base class has made it the same under both names
+            args.gradient_checkpointing_kwargs["use_reentrant"] = False
+        # Trainer would compile all of `forward`, and break the graph at every loss.
+        args.torch_compile_backend = args.torch_compile_mode = None
+        if args.deepspeed_plugin:
+            zero.complete_config(args)
+        return args
+
+    @property
+    def checkpointing(self) -> bool | None:
+        """Under either name."""
+        either = self.activation_checkpointing, self.gradient_checkpointing
+        return True if True in either else False if False in either else None
 
     @property
     def n_gpu(self) -> int:
@@ -208,21 +219,13 @@ class MultiLossArguments(TrainingArguments):
         if self.process_index == 0:
             tqdm.write(f"warning: {message}", file=sys.stderr)
 
-    def choose_learning_rates(self, with_lora: bool, task: str = "caption") -> None:
-        rate, vision_rate = self.requested_rates
-        if rate is None and with_lora:
-            rate = LORA_LEARNING_RATE
-        self.learning_rate, usual_vision_rate = LEARNING_RATES[task] if rate is None else (rate, rate)
-        self.vision_learning_rate = usual_vision_rate if vision_rate is None else vision_rate
-        self.chosen_rates = self.learning_rate, self.vision_learning_rate
-
     def _check_values(self) -> None:
         if self.loss_weights is not None:
             parse_weights(self.loss_weights)
         parse_schedule(self.loss_schedule)
-        if self.loss_balancing not in BALANCERS:
+        if self.loss_balancing not in BALANCING:
             raise InputError(
-                f'--loss_balancing is "{self.loss_balancing}". Choose from {", ".join(BALANCERS)}.'
+                f'--loss_balancing is "{self.loss_balancing}". Choose from {", ".join(BALANCING)}.'
             )
         if self.loss_balancing == "gradient" and self.monitor_steps == 0:
             raise InputError("--loss_balancing gradient needs the monitor. Leave --monitor_steps 0 out.")
@@ -245,29 +248,13 @@ class MultiLossArguments(TrainingArguments):
             if not (getattr(self, name) or 0) >= 0:
                 raise InputError(f"--{name} is {getattr(self, name)}. It cannot be negative.")
 
-    @staticmethod
-    def _make_checkpointing_non_reentrant(options: Any) -> None:
-        if options.setdefault("use_reentrant", False):
-            raise InputError(
-                "use_reentrant would lose the gradient of the shared keys and values. Leave it out."
-            )
-
-    @contextmanager
-    def filling_in_schedule(self) -> Iterator[dict[str, Any]]:
-        """Gives what the user has set, at the start or since. Changes made inside are not theirs."""
-        for name in SCHEDULE:
-            if getattr(self, name) != self._filled_schedule.get(name):
-                self._asked_schedule[name] = getattr(self, name)
-        yield self._asked_schedule
-        self._filled_schedule: dict[str, Any] = {name: getattr(self, name) for name in SCHEDULE}
-
-    def _set_up_base_class(self) -> None:
-        """It gets valid stand-ins for what only the trainer, which sees the data, can choose."""
-        self._asked_schedule: dict[str, Any] = dict.fromkeys(SCHEDULE)
-        self._filled_schedule = {}
-        with self.filling_in_schedule():
-            self.eval_strategy = self.eval_strategy or "no"
-            self.save_strategy = self.save_strategy or "steps"
-            self.save_steps = self.save_steps or 500
-            self.load_best_model_at_end = False
-            super().__post_init__()
+    def _set_up_base_class(self, mixed_precision: str) -> None:
+        """It sees valid stand-ins for what is left open."""
+        given = {name: getattr(self, name) for name in LEFT_OPEN}
+        self.fp16, self.bf16 = (mixed_precision == half for half in ("fp16", "bf16"))
+        self.activation_checkpointing = self.gradient_checkpointing = self.load_best_model_at_end = False
+        self.eval_strategy = self.eval_strategy or "no"
+        self.save_strategy = self.save_strategy or "steps"
+        self.save_steps = self.save_steps or 500
+        super().__post_init__()
+        vars(self).update(given, mixed_precision=mixed_precision)

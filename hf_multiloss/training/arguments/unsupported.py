@@ -1,9 +1,10 @@
-"""`TrainingArguments` flags that would do nothing here, or harm. They are refused, not ignored."""
+"""Flags that would do nothing here, or harm. They are refused, not ignored."""
 
 from dataclasses import MISSING, fields
 from typing import Any
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.tasks import TASKS, Task
 
 _EVALUATION = "evaluation keeps only predictions and sums, so it has no logits to gather"
 _ORDER = "the seed alone decides the order of the records"
@@ -40,3 +41,10 @@ def refuse_unsupported(args: Any) -> None:
         for name in (name for name in defaults if name.startswith("lora_")):
             if getattr(args, name) != defaults[name]:
                 raise InputError(f"--{name} has no effect without --use_peft.")
+
+
+def refuse_flags_of_other_tasks(task: Task, args: Any) -> None:
+    for flag in dict.fromkeys(flag for other in TASKS.values() for flag in other.flags):
+        if flag not in task.flags and getattr(args, flag) not in (getattr(type(args), flag), ""):
+            owners = " and ".join(other.name for other in TASKS.values() if flag in other.flags)
+            raise InputError(f"--{flag} has no effect on {task}, only on {owners}. Leave it out.")

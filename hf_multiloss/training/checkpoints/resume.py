@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
-from transformers import TrainerCallback
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.run_files import FACTS
 from hf_multiloss.training.hardware.zero import zero_stage
 
-FACTS_FILE = "multiloss_run.json"
 PUBLIC_SETTINGS = (
     "training images",
     "images per step",
@@ -50,8 +49,8 @@ class RunFacts:
                 if option in inspect.signature(type(loss)).parameters and isinstance(value, str | int | float)
             },
             **{name: getattr(args, name) for name in ("loss_schedule", "loss_balancing", "normalize_loss")},
-            "prompt": model.config.multiloss["prompt"],
-            "task": model.task,
+            "prompt": model.contents.prompt,
+            "task": model.task.name,
             "the classes' hash": stable_key(*model.classes),
             "image_size": max(dict(processor.image_processor.size).values()),
             "LoRA": f"rank {lora.r}, alpha {lora.lora_alpha}" if lora else "off",
@@ -68,11 +67,11 @@ class RunFacts:
         return {name: self.settings[name] for name in PUBLIC_SETTINGS}
 
     def save(self, checkpoint: Path) -> None:
-        (checkpoint / FACTS_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
+        (checkpoint / FACTS).write_text(json.dumps(asdict(self), indent=2) + "\n")
 
     def continue_from(self, checkpoint: Path, may_lose_records: bool) -> "RunFacts":
         """The checkpoint's facts, if this run can go on from them."""
-        saved = RunFacts(**json.loads((checkpoint / FACTS_FILE).read_bytes()))
+        saved = RunFacts(**json.loads((checkpoint / FACTS).read_bytes()))
         for name, value in saved.settings.items():
             if may_lose_records and name == "training images":
                 saved.settings[name] = self.settings[name]
@@ -82,21 +81,6 @@ class RunFacts:
                     "Resume with the run's own flags, or start anew from it with --model_name_or_path."
                 )
         return saved
-
-
-@dataclass
-class FindBestCheckpoint(TrainerCallback):
-    """The saved state names the best checkpoint by a path, which is wrong once the run's folder has moved."""
-
-    folder: Path
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if (best := self.folder / f"checkpoint-{state.best_global_step}").is_dir():
-            state.best_model_checkpoint = str(best)
-        elif not Path(
-            state.best_model_checkpoint or ""
-        ).is_dir():  # it stayed behind, so the run finds another
-            state.best_model_checkpoint = state.best_global_step = state.best_metric = None
 
 
 def _hash_of_frozen_layers(model: nn.Module) -> int:

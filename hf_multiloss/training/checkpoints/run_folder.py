@@ -1,15 +1,23 @@
 """What a run leaves in its folder, and keeping one run from destroying another."""
 
-import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from hf_multiloss.common import staging
-from hf_multiloss.common.errors import InputError
-from hf_multiloss.common.run_files import LOGS, METRICS, PREDICTIONS, REPORT, THUMBNAILS, checkpoints
-from hf_multiloss.publishing.uploads import UPLOADING
-from hf_multiloss.training.checkpoints.resume import FACTS_FILE
+from safetensors import SafetensorError
+
+from hf_multiloss.common.errors import InputError, TrainingStopped
+from hf_multiloss.common.run_files import (
+    FACTS,
+    LOGS,
+    METRICS,
+    PREDICTIONS,
+    REPORT,
+    THUMBNAILS,
+    UPLOADING,
+    checkpoints,
+)
+from hf_multiloss.common.staging import remove
 
 RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS)
 
@@ -40,7 +48,7 @@ def belongs_to(checkpoint: Path | None, folder: Path) -> bool:
 def clear(folder: Path) -> None:
     """Removes an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
     for checkpoint in [*checkpoints(folder), *folder.glob(f"{UPLOADING}-*")]:
-        staging.remove(checkpoint)
+        remove(checkpoint)
     for name in (*RESULTS, REPORT, THUMBNAILS):
         (folder / name).unlink(missing_ok=True)
 
@@ -50,15 +58,23 @@ def rotate(folder: Path, limit: int | None, keep: Collection[Path]) -> None:
     names = {path.name for path in keep}
     if limit and limit > 0:
         for checkpoint in [path for path in found if path.name not in names][: max(0, len(found) - limit)]:
-            staging.remove(checkpoint)
+            remove(checkpoint)
 
 
 def last_checkpoint(folder: Path) -> Path | None:
     """The folder itself if it is a checkpoint, else the last complete one in it."""
     candidates = [*reversed(checkpoints(folder)), folder]
-    return next((one for one in candidates if (one / FACTS_FILE).exists() and (one / LOGS).exists()), None)
+    return next((one for one in candidates if (one / FACTS).exists() and (one / LOGS).exists()), None)
 
 
-def write_json_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+@contextmanager
+def explaining_failed_writes(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except TrainingStopped:
+        raise
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch.save raises a RuntimeError
+        raise TrainingStopped(
+            f'Cannot write to "{folder}" ({error}). Is the disk full? Earlier checkpoints are whole: '
+            "make room, then go on with --resume_from_checkpoint."
+        ) from error

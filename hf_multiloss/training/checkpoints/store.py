@@ -1,112 +1,127 @@
-"""The half of the trainer that writes models and checkpoints, and reads them back."""
+"""The run's folder. In every set-up a saved model is an ordinary checkpoint, and none is half written."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import send_to_device
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import Trainer
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers import TrainerCallback, TrainerState
 
-from hf_multiloss.common import staging
+from hf_multiloss.common.processes import wait_for_all
+from hf_multiloss.common.run_files import LOGS, RUN_STATE
+from hf_multiloss.common.staging import STAGING, remove, staged
 from hf_multiloss.models.lora import ADAPTER_FOLDER, has_adapter, load_adapter, save_adapter
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints import run_folder
 from hf_multiloss.training.checkpoints.resume import RunFacts
-from hf_multiloss.training.hardware.model_handle import ModelCopier
-
-RUN_STATE_FILE = "loss_state.safetensors"
+from hf_multiloss.training.hardware.model_handle import ModelHandle
 
 
-class SavingTrainer(Trainer):
-    """Whatever the layout, a saved model is an ordinary checkpoint, and nothing appears half written.
+class CheckpointStore(TrainerCallback):
+    """Every process must make the same calls.
 
-    `Trainer` has no public hook for writing or reading a checkpoint, hence the private overrides.
+    Attributes:
+        facts: This run's, or those of the run that it goes on with.
+        model_files: Those of the last save.
     """
 
-    args: MultiLossArguments
-    model: Any
-    processing_class: Any
-    _copier: ModelCopier | None  # when the model that trains is not an ordinary one
-    _facts: RunFacts
-    _first_run_state: dict[str, Any]  # what the losses hold before the first step
-    _model_files: list[str]  # those of the last save
+    def __init__(self, model: ModelHandle, processor: Any, args: MultiLossArguments, facts: RunFacts) -> None:
+        self._model, self._processor, self._args = model, processor, args
+        self._first_run_state = {name: value.clone() for name, value in model.plain.losses.run_state.items()}
+        self._resumed_from: Path | None = None
+        self.facts = facts
+        self.model_files: list[str] = []
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def begin_run(self, resume: str | bool | None) -> Path | None:
+        """Claims the folder, and gives the checkpoint to go on from, if any."""
+        args, model, folder = self._args, self._model.plain, Path(self._args.output_dir)
+        self._resumed_from = checkpoint = run_folder.claim(folder, resume, args.overwrite_output_dir)
+        run_state = {name: value.clone() for name, value in self._first_run_state.items()}
+        if checkpoint:
+            self.facts = self.facts.continue_from(checkpoint, args.skip_bad_records)
+            model.new_parts = set(self.facts.new_parts)
+            run_state |= load_file(checkpoint / RUN_STATE) if (checkpoint / RUN_STATE).exists() else {}
+        elif resume:
+            args.say(f'"{folder}" holds no checkpoint yet, so the run starts from its first step.')
+        wait_for_all()
+        if args.should_save and not run_folder.belongs_to(checkpoint, folder):
+            run_folder.clear(folder)
+        model.losses.load_run_state(send_to_device(run_state, args.device))
+        return checkpoint
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """The saved state names the best checkpoint by a path, which is wrong once the folder has moved."""
+        if self._resumed_from is None:
+            return
+        if (best := self._resumed_from.parent / f"checkpoint-{state.best_global_step}").is_dir():
+            state.best_model_checkpoint = str(best)
+        elif not Path(state.best_model_checkpoint or "").is_dir():  # it stayed behind, so another is found
+            state.best_model_checkpoint = state.best_global_step = state.best_metric = None
+
+    def save_model(self, folder: Path) -> None:
         """Writes the model and its processor. With LoRA the model is merged, and the adapter beside it."""
-        saves = self.args.should_save
-        model = self._copier.copy("cpu" if saves else "meta") if self._copier else self.model
-        if saves:
-            target = Path(output_dir or self.args.output_dir)
-            with staging.staged_files(target) as folder:
-                if isinstance(model, PeftModel):
-                    save_adapter(model, folder)
-                    model = model.merge_and_unload()
-                model.save_pretrained(folder)
-                self.processing_class.save_pretrained(folder)
-                self._model_files = [
-                    path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
-                ]
-            if not isinstance(self.model, PeftModel) and has_adapter(target):
-                staging.remove(target / ADAPTER_FOLDER)  # it belonged to the model just replaced
+        saves, is_adapted = self._args.should_save, self._model.has_adapter
+        model = self._model.whole("cpu" if saves else "meta")
+        if not saves:
+            return
+        with run_folder.explaining_failed_writes(folder), staged(folder) as stage:
+            if is_adapted:
+                save_adapter(model, stage)
+                model = model.merge_and_unload()
+            model.save_pretrained(stage)
+            self._processor.save_pretrained(stage)
+            self.model_files = [
+                one.relative_to(stage).as_posix() for one in stage.rglob("*") if one.is_file()
+            ]
+        if not is_adapted and has_adapter(folder):
+            remove(folder / ADAPTER_FOLDER)  # it belonged to the model just replaced
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        args, state = self.args, self.state
-        folder = Path(self._get_output_dir(trial))
-        checkpoint, best = folder / f"checkpoint-{state.global_step}", state.best_model_checkpoint
-        with staging.writing(folder) as stage:
-            if args.should_save:
-                staging.discard(stage)
-            self.accelerator.wait_for_everyone()
-            self._write_checkpoint_under(stage, model)
-            self.accelerator.wait_for_everyone()
-            best_here = folder / f"checkpoint-{state.best_global_step}"
+    def save_checkpoint(self, folder: Path, state: TrainerState, write: Callable[[], None]) -> Path:
+        """`write` is `Trainer`'s own way, which writes under `output_dir` and pushes."""
+        args, best = self._args, state.best_model_checkpoint
+        checkpoint, best_here = (
+            folder / f"checkpoint-{n}" for n in (state.global_step, state.best_global_step)
+        )
+        staging = staged(folder) if args.should_save else nullcontext(folder / STAGING)
+        with run_folder.explaining_failed_writes(folder), staging as stage:
+            wait_for_all()
+            with _diverted(args, stage):
+                write()
+            wait_for_all()
             state.best_model_checkpoint = (
                 str(best_here) if best_here == checkpoint or best_here.exists() else best
             )
             if args.should_save:
-                state.save_to_json(str(stage / checkpoint.name / TRAINER_STATE_NAME))
-                if not args.save_only_model:
-                    self._facts.save(stage / checkpoint.name)
-                    if run_state := self.model.losses.run_state:
-                        save_file(run_state, stage / checkpoint.name / RUN_STATE_FILE)
-                staging.put_in_place(stage / checkpoint.name, checkpoint)
-                stage.rmdir()
-                run_folder.rotate(
-                    folder,
-                    args.save_total_limit,
-                    keep={checkpoint, Path(state.best_model_checkpoint or checkpoint)},
-                )
-            self.accelerator.wait_for_everyone()
-        self._checkpoint_was_saved(checkpoint)
+                self._add_to(stage / checkpoint.name, state)
+        if args.should_save:
+            keep = {checkpoint, Path(state.best_model_checkpoint or checkpoint)}
+            run_folder.rotate(folder, args.save_total_limit, keep)
+        wait_for_all()
+        return checkpoint
 
-    def _checkpoint_was_saved(self, checkpoint: Path) -> None:
-        """For a subclass."""
-
-    def _write_checkpoint_under(self, folder: Path, model: Any) -> None:
-        args = self.args
-        real = args.output_dir, args.push_to_hub
-        args.output_dir, args.push_to_hub = str(folder), False
-        try:
-            super()._save_checkpoint(model, None)
-        finally:
-            args.output_dir, args.push_to_hub = real
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if isinstance(self.model, PeftModel):
-            load_adapter(self.model, Path(resume_from_checkpoint))
-        else:  # not Trainer's way, which misses the shared weights and those that a backbone renames
-            self.model.load_state_dict(self.model.from_pretrained(resume_from_checkpoint).state_dict())
-
-    def _load_run_state(self, checkpoint: Path | None) -> None:
-        file = checkpoint / RUN_STATE_FILE if checkpoint else None
-        state = {name: value.clone() for name, value in self._first_run_state.items()}
-        state |= load_file(file) if file and file.exists() else {}
-        self.model.losses.load_run_state(send_to_device(state, self.args.device))
-
-    def _load_best_model(self) -> None:
-        if self.is_deepspeed_enabled:
-            super()._load_best_model()
+    def load_weights(self, checkpoint: str) -> None:
+        """Not in `Trainer`'s way, which misses the shared weights and those that a backbone renames."""
+        model = self._model.trained
+        if self._model.has_adapter:
+            load_adapter(model, Path(checkpoint))
         else:
-            self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+            model.load_state_dict(model.from_pretrained(checkpoint).state_dict())
+
+    def _add_to(self, checkpoint: Path, state: TrainerState) -> None:
+        state.save_to_json(str(checkpoint / LOGS))
+        if not self._args.save_only_model:
+            self.facts.save(checkpoint)
+            if run_state := self._model.plain.losses.run_state:
+                save_file(run_state, checkpoint / RUN_STATE)
+
+
+@contextmanager
+def _diverted(args: MultiLossArguments, folder: Path) -> Iterator[None]:
+    real = args.output_dir, args.push_to_hub
+    args.output_dir, args.push_to_hub = str(folder), False
+    try:
+        yield
+    finally:
+        args.output_dir, args.push_to_hub = real

@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.private_names import require_names
 
 
 def launcher_wants_deepspeed() -> bool:
@@ -79,19 +80,22 @@ def zero_stage(args: Any) -> int:
     return plugin.get_value("zero_optimization.stage", 0) if plugin else 0
 
 
-class ScaleLossForFp16(TrainerCallback):
-    """Gives the fp32 ZeRO optimizer the loss scaling of torch's `GradScaler`. Checkpoints hold its state.
+class AdjustEngine(TrainerCallback):
+    """In fp16, gives the fp32 ZeRO optimizer the loss scaling of torch's `GradScaler`. Checkpoints hold it.
 
     DeepSpeed's `torch_autocast` mode is no substitute: it clips the gradient before unscaling it.
     """
 
-    def on_train_begin(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+    def on_train_begin(self, args: Any, *_: Any, model: Any = None, optimizer: Any = None, **__: Any) -> None:
         from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
-        zero = optimizer.optimizer
-        if not zero.dynamic_loss_scale:
-            zero.dynamic_loss_scale = True
-            zero.loss_scaler = DynamicLossScaler(
+        if zero_stage(args) == 3:
+            require_names(next(model.parameters()), "ds_id")  # by which `gathered` tells a sharded weight
+        sharded = optimizer.optimizer
+        require_names(sharded, "dynamic_loss_scale", "loss_scaler")
+        if args.precision == "fp16" and not sharded.dynamic_loss_scale:
+            sharded.dynamic_loss_scale = True
+            sharded.loss_scaler = DynamicLossScaler(
                 init_scale=2.0**16,
                 scale_window=2000,
                 min_scale=1,

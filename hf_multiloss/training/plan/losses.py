@@ -12,55 +12,42 @@ from hf_multiloss.losses.matching import MatchingLoss
 from hf_multiloss.losses.sigmoid import SigmoidLoss
 from hf_multiloss.models.dual_encoder import NO_FUSION
 from hf_multiloss.objective.loss import Loss
+from hf_multiloss.tasks import Task, task_called
 from hf_multiloss.training.arguments.weight_syntax import parse_weights
 from hf_multiloss.training.plan.loss_options import make_loss, read_options
 
-# Those of weight 0 are there for --loss_weights to turn on.
-PRESETS = {
-    "caption": {"lm": 1.0, "itc": 0.5, "itm": 0.5, "sigmoid": 0.0},
-    "vqa": {"lm": 0.3, "itc": 0.7, "itm": 1.0, "sigmoid": 0.0},
-    "retrieval": {"itc": 1.0, "itm": 0.5, "sigmoid": 0.0, "lm": 0.0},
-    "dual_encoder": {"contrastive": 0.5, "classification": 0.5, "sigmoid": 0.0},
-}
-DUAL_ENCODER_CONTRAST: dict[str, Any] = {
-    "temperature": 0.1,
-    "learn_temperature": False,
-    "direction": "image_to_text",
-}
 ITC_FLAGS = ("direction", "label_smoothing", "momentum", "queue_size", "alpha", "alpha_warmup_steps")
 
 
-class PresetLosses(dict[str, Loss]):
-    """They have the options of the arguments already."""
-
-
-def choose_losses(losses: str | Mapping[str, Loss], args: Any) -> Mapping[str, Loss]:
+def choose_losses(losses: str | Task | Mapping[str, Loss], args: Any) -> dict[str, Loss]:
     """A preset's losses with the options in `args`, or those given. `args.loss_weights` reweighs both."""
-    if args.losses and not isinstance(losses, str | PresetLosses):
+    preset = task_called(losses) if isinstance(losses, str | Task) else None
+    if args.losses and not preset:
         raise InputError(
             "The argument `losses` sets a preset's options. Give them to your own losses directly."
         )
-    chosen = _preset(losses, args) if isinstance(losses, str) else copy(losses)
-    if args.loss_weights is not None:
-        weights = parse_weights(args.loss_weights)
-        if unknown := [name for name in weights if name not in chosen]:
-            if losses == "dual_encoder" and {"itm", "lm"} & set(unknown):
-                raise InputError(f"--loss_weights: {NO_FUSION}")
-            raise InputError(
-                f'--loss_weights: no loss is called "{unknown[0]}". Choose from {", ".join(chosen)}.'
-            )
-        for name, loss in chosen.items():
-            loss.weight = weights.get(name, 0.0)
-    return chosen
+    chosen = _preset(preset, args) if preset else dict(losses)  # type: ignore[arg-type]
+    if args.loss_weights is None:
+        return chosen
+    weights = parse_weights(args.loss_weights)
+    if unknown := [name for name in weights if name not in chosen]:
+        if preset and not preset.stock_class and {"itm", "lm"} & set(unknown):
+            raise InputError(f"--loss_weights: {NO_FUSION}")
+        raise InputError(
+            f'--loss_weights: no loss is called "{unknown[0]}". Choose from {", ".join(chosen)}.'
+        )
+    return {name: _reweighed(loss, weights.get(name, 0.0)) for name, loss in chosen.items()}
 
 
-def check_task(name: str) -> str:
-    if name not in PRESETS:
-        raise InputError(f'No preset or task is called "{name}". Choose from {", ".join(PRESETS)}.')
-    return name
+def _reweighed(loss: Loss, weight: float) -> Loss:
+    """A copy that shares the user's parameters and run state, so that their loss keeps its weight."""
+    if isinstance(loss, Loss) and loss.weight != weight:
+        loss = copy(loss)
+        loss.weight = weight
+    return loss
 
 
-def _preset(name: str, args: Any) -> dict[str, Loss]:
+def _preset(task: Task, args: Any) -> dict[str, Loss]:
     temperature = _given({flag: getattr(args, flag) for flag in ("temperature", "learn_temperature")})
     contrast = temperature | _given({flag: getattr(args, f"itc_{flag}") for flag in ITC_FLAGS})
     known: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -68,11 +55,11 @@ def _preset(name: str, args: Any) -> dict[str, Loss]:
         "itc": (ContrastiveLoss, contrast),
         "itm": (MatchingLoss, {}),
         "sigmoid": (SigmoidLoss, temperature),
-        "contrastive": (ContrastiveLoss, DUAL_ENCODER_CONTRAST | contrast),
+        "contrastive": (ContrastiveLoss, {**task.contrast, **contrast}),
         "classification": (ClassificationLoss, {}),
     }
-    weights, given = PRESETS[check_task(name)], read_options(args.losses)
-    made = PresetLosses()
+    weights, given = dict(task.weights), read_options(args.losses)
+    made = {}
     for loss in weights | given:
         own = given.get(loss, {})
         kind, options = known[loss] if loss in weights and "class" not in own else (None, {})

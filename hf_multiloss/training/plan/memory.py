@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import from_all_processes
-from hf_multiloss.data.records import Records, TextKind, without_images
+from hf_multiloss.data.records import Records, without_images
 from hf_multiloss.models.layers.text_layer import without_folding
 from hf_multiloss.objective.autograd import leaving_no_trace
 from hf_multiloss.objective.step import Step
+from hf_multiloss.tasks import TextKind
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.device import GIB, autocast, free_device_bytes
 from hf_multiloss.training.hardware.zero import zero_stage
@@ -25,9 +26,16 @@ from hf_multiloss.training.weights.sketch import SKETCH_SIZE
 USABLE_SHARE = 0.9  # the rest is for the allocator's gaps, kernel workspaces and the draw of negatives
 
 
-class Plan(NamedTuple):
-    batch_size: int
-    checkpointing: bool
+class MicroBatches(NamedTuple):
+    per_device_train_batch_size: int
+    gradient_accumulation_steps: int
+    per_device_eval_batch_size: int
+    activation_checkpointing: bool
+
+    @classmethod
+    def asked(cls, args: MultiLossArguments) -> "MicroBatches":
+        sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        return cls(*sizes, args.per_device_eval_batch_size, bool(args.checkpointing))
 
 
 class PeakMemory(TorchDispatchMode):
@@ -91,29 +99,35 @@ def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpoi
             model.activation_checkpointing_disable()
 
 
-def fit_to_memory(
-    model: Any, records: Records, kind: TextKind, collate: Callable, args: MultiLossArguments
-) -> str | None:
-    """Tries the heaviest records, and changes `args` until they fit. Gives a note on any change."""
+def fit_to_memory(model: Any, records: Records, collate: Callable, args: MultiLossArguments) -> MicroBatches:
+    """Tries the heaviest records, and gives the first way in which they fit."""
+    asked = MicroBatches.asked(args)
     limit = args.memory_limit_gb * GIB if args.memory_limit_gb else free_device_bytes(args.device)
     if limit is None:
-        return None
+        return asked
     offload = bool(args.deepspeed_plugin and args.deepspeed_plugin.hf_ds_config.is_offload())
     state = state_bytes(model, args.world_size, zero_stage(args), offload)
     if args.monitor_steps != 0 and len(model.losses.active) > 1:
         state += monitor_bytes(model, zero_stage(args))
-    asked = Plan(args.per_device_train_batch_size, bool(args.activation_checkpointing))
-    heaviest = _heaviest(records, kind, asked.batch_size, args.max_texts_per_image)
+    heaviest = _heaviest(
+        records, model.task.texts, args.per_device_train_batch_size, args.max_texts_per_image
+    )
     needed = state / USABLE_SHARE
-    for plan in _plans(asked, args):
+    for way in _ways(asked, args):
+        size, rounds, _, checkpointing = way
         if state / USABLE_SHARE <= limit:
-            batch = _all_distinct(collate(heaviest[: plan.batch_size]), model)
+            batch = _all_distinct(collate(heaviest[:size]), model)
             batch.pop("faults", None)  # the run reports them when it meets them
-            needed = (
-                state + activation_bytes(model, batch, args.precision, plan.checkpointing)
-            ) / USABLE_SHARE
+            needed = (state + activation_bytes(model, batch, args.precision, checkpointing)) / USABLE_SHARE
         if all(from_all_processes(needed <= limit)):
-            return None if plan == asked else _adopt(plan, args, needed, limit)
+            if way != asked:
+                args.say(
+                    f"To fit {limit / GIB:.3g} GB, this run uses --per_device_train_batch_size {size} "
+                    f"--gradient_accumulation_steps {rounds} --activation_checkpointing {checkpointing}, "
+                    f"which needs about {needed / GIB:.3g} GB. A step still has {args.records_per_step} "
+                    "images and the same gradient."
+                )
+            return way
     need = f"at least {needed / GIB:.3g} GB" if math.isfinite(needed) else "more"
     raise InputError(
         f"The device has {limit / GIB:.3g} GB free, but training needs {need}. Try --use_peft, "
@@ -128,28 +142,15 @@ def _weight_bytes(model: Any) -> tuple[int, int]:
     return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
 
 
-def _plans(asked: Plan, args: MultiLossArguments) -> Iterator[Plan]:
+def _ways(asked: MicroBatches, args: MultiLossArguments) -> Iterator[MicroBatches]:
     yield asked
-    checkpointing = not args.checkpointing_was_refused
-    if checkpointing != asked.checkpointing:
-        yield Plan(asked.batch_size, checkpointing)
+    whole, rounds, evaluated, _ = asked
+    checkpointing = args.checkpointing is not False
+    if checkpointing != asked.activation_checkpointing:
+        yield asked._replace(activation_checkpointing=checkpointing)
     if args.exact_accumulation:  # otherwise a smaller micro-batch has fewer negatives
-        sizes = range(asked.batch_size // 2, 0, -1)
-        yield from (Plan(size, checkpointing) for size in sizes if asked.batch_size % size == 0)
-
-
-def _adopt(plan: Plan, args: MultiLossArguments, needed: float, limit: float) -> str:
-    args.gradient_accumulation_steps *= args.per_device_train_batch_size // plan.batch_size
-    if plan.batch_size < args.per_device_train_batch_size:
-        args.per_device_eval_batch_size = min(args.per_device_eval_batch_size, plan.batch_size)
-    args.per_device_train_batch_size = plan.batch_size
-    args.activation_checkpointing = args.gradient_checkpointing = plan.checkpointing
-    return (
-        f"To fit {limit / GIB:.3g} GB, this run uses --per_device_train_batch_size {plan.batch_size} "
-        f"--gradient_accumulation_steps {args.gradient_accumulation_steps} "
-        f"--activation_checkpointing {plan.checkpointing}, which needs about {needed / GIB:.3g} GB. "
-        f"A step still has {args.records_per_step} images and the same gradient."
-    )
+        for size in (size for size in range(whole // 2, 0, -1) if whole % size == 0):
+            yield MicroBatches(size, rounds * whole // size, min(evaluated, size), checkpointing)
 
 
 def _heaviest(records: Records, kind: TextKind, count: int, most_texts: int | None) -> list[dict[str, Any]]:

@@ -1,89 +1,110 @@
-"""Checking a run's records before it starts, and fitting the vocabulary and the search to their texts."""
+"""Making the model, its processor and the collator fit the task and the data. The model changes in place."""
 
-import os
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
-from torch.utils.data import Subset
+from peft import LoraConfig
+from transformers import set_seed
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.batches.ids import tokenize
-from hf_multiloss.data.records import Record, Records, captions_of, questions_of, without_images
+from hf_multiloss.data.batches.collator import ImageTextCollator
 from hf_multiloss.inference.captions import search_settings
-from hf_multiloss.inference.embeddings import texts_to_ids
 from hf_multiloss.models.base import MultiLossModel
-from hf_multiloss.models.vocabulary import extend_vocabulary
+from hf_multiloss.models.dual_encoder import DualEncoder
+from hf_multiloss.models.lora import add_adapter
+from hf_multiloss.models.text_limits import limits_of
+from hf_multiloss.models.vocabulary import extend_vocabulary, fit_first_token
+from hf_multiloss.objective.loss import Loss
+from hf_multiloss.tasks import SEARCH_FLAGS, Task
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments.weight_syntax import check_scheduled
+from hf_multiloss.training.plan.classes import find_classes
+from hf_multiloss.training.plan.losses import choose_losses
+from hf_multiloss.training.plan.records import RunData
 
 
-class Texts(NamedTuple):
-    targets: set[str]  # captions or answers
-    questions: set[str]  # each with its best answer
+def make_collator(
+    model: MultiLossModel, processor: Any, task: Task, args: MultiLossArguments, given: Any
+) -> Any:
+    """It settles the prompt, which is saved with the model."""
+    if given is not None:
+        for name in ("prompt", "max_texts_per_image"):
+            if getattr(args, name) not in (None, getattr(given, name, None)):
+                raise InputError(f"{name} has no effect beside your own data_collator. Give it to that.")
+    if task.stock_class:
+        fit_first_token(processor.tokenizer, model.config.text_config, task.answers)
+    saved = "" if task.answers else model.contents.prompt
+    prompt = saved if args.prompt is None else args.prompt
+    collator = given or ImageTextCollator(
+        processor, prompt, args.augment, args.max_texts_per_image, task.texts
+    )
+    model.contents.prompt = getattr(collator, "prompt", prompt)
+    return collator
 
 
-def read_texts(records: Iterable[Record], task: str, check_files: bool = True) -> Texts:
-    """Finds now what would stop the run later, without decoding any image."""
-    texts = Texts(set(), set())
-    for index, record in enumerate(records):
-        if task == "vqa":
-            for question in questions_of(record):
-                texts.questions.add(question.with_best_answer)
-                texts.targets.update(question.answers)
-        else:
-            texts.targets.update(captions_of(record))
-        path = record.get("image")
-        if check_files and isinstance(path, str | os.PathLike) and not Path(path).is_file():
-            raise InputError(f'Record {index}: there is no image file "{path}".')
-    return texts
+def attach_losses(
+    model: MultiLossModel,
+    task: Task,
+    args: MultiLossArguments,
+    losses: str | Mapping[str, Loss] | None,
+    data: RunData,
+) -> None:
+    """Gives the model its losses, and the parts that they need."""
+    set_seed(args.seed)  # before losses, heads and adapters are made
+    chosen = choose_losses(model.losses.active or task if losses is None else losses, args)
+    used = [loss for loss in chosen.values() if isinstance(loss, Loss) and loss.weight > 0]
+    if data.records is not None and any("classifier" in loss.parts for loss in used):
+        model.set_classes(find_classes(data.sets, model.classes))
+    model.float()  # AdamW on half-precision weights gives NaN; autocast does the rest
+    model.set_losses(chosen, task, data.records or ())
+    check_scheduled(args.weight_points, model.losses.active)
 
 
-def longest_target(model: MultiLossModel, processor: Any, texts: Texts) -> int:
-    """In tokens, with its `[SEP]`. A text that the model cannot take is an error."""
-    texts_to_ids(model, processor, sorted(texts.questions))
-    targets = texts_to_ids(model, processor, sorted(texts.targets), _prompt_tokens(model, processor))
-    return max(map(len, targets)) - 1
-
-
-def without_bad_records(model: MultiLossModel, processor: Any, task: str, records: Records) -> Records:
-    """The records themselves if all are good."""
-
-    def are_good(some: Iterable[Record]) -> bool:
-        try:
-            longest_target(model, processor, read_texts(some, task))
-        except InputError:
-            return False
-        return True
-
-    if are_good(without_images(records)):
-        return records
-    good = [index for index, record in enumerate(without_images(records)) if are_good([record])]
-    return Subset(records, good) if good else records  # type: ignore[arg-type]  # with none, the cause is shown
-
-
-def fit_vocabulary(model: MultiLossModel, processor: Any, args: MultiLossArguments, texts: Texts) -> None:
-    if args.extend_vocabulary and not args.freeze_text:  # a frozen tower could not learn new tokens
-        needed = {*texts.targets, *texts.questions, model.config.multiloss["prompt"]}
-        if new := extend_vocabulary(model, processor.tokenizer, needed, args.seed):
+def fit_to_texts(model: Any, processor: Any, args: MultiLossArguments, data: RunData) -> None:
+    """The vocabulary, and the search's settings, which are saved with the model."""
+    tokenizer = processor.tokenizer
+    # A frozen tower could not learn new tokens.
+    if data.records is not None and args.extend_vocabulary and not args.freeze_text:
+        accents = getattr(tokenizer, "strip_accents", None)
+        if new := extend_vocabulary(model, tokenizer, {*data.survey.texts, model.contents.prompt}, args.seed):
             args.say(f"The training texts need {len(new):,} new tokens, such as {' '.join(new[-5:])}.")
             if args.use_peft:
                 args.say("So the word embeddings train in full. --extend_vocabulary False avoids both.")
+        if new or accents != getattr(tokenizer, "strip_accents", None):  # one [UNK] may now be many tokens
+            data.check(model.task.texts, limits_of(model, processor))
+    if model.task.writes:
+        settings = partial(search_settings, model, limits_of(model, processor).prompt_tokens)
+        given = {name: getattr(args, name) for name in SEARCH_FLAGS}
+        if args.max_new_tokens is None:
+            given["max_new_tokens"] = max(data.survey.longest_target, settings()["max_new_tokens"])
+        model.generation_config.update(**settings(**given))
 
 
-def fit_generation(model: Any, processor: Any, args: MultiLossArguments, longest: int) -> None:
-    """The settings are saved with the model."""
-    prompt_tokens = _prompt_tokens(model, processor)
-    covering = max(longest, search_settings(model, prompt_tokens)["max_new_tokens"])
-    settings = search_settings(
-        model,
-        prompt_tokens,
-        num_beams=args.num_beams,
-        max_new_tokens=covering if args.max_new_tokens is None else args.max_new_tokens,
-        repetition_penalty=args.repetition_penalty,
+def choose_what_trains(
+    model: MultiLossModel, args: MultiLossArguments, peft_config: LoraConfig | None
+) -> Any:
+    """Gives the model on its device, or a `PeftModel` around it."""
+    frozen = ["vision_model"] * args.freeze_vision + ["text_encoder", "text_decoder"] * args.freeze_text
+    for part in frozen:
+        if (tower := getattr(model, part, None)) is not None:
+            tower.requires_grad_(False)
+    if not any(weight.requires_grad for weight in set(model.parameters()) - model.idle_parameters()):
+        raise InputError("Every weight that the losses reach is frozen, so nothing would train.")
+    if isinstance(model, DualEncoder) and not args.freeze_batch_norm:
+        model.freeze_batch_norm = False
+    if peft_config is None and args.use_peft:
+        peft_config = _lora_config(args)
+    trained = model if peft_config is None else add_adapter(model, peft_config, frozen)
+    return trained.to(args.device)
+
+
+def _lora_config(args: MultiLossArguments) -> LoraConfig:
+    given = args.lora_target_modules or []
+    targets = (given if isinstance(given, str) else " ".join(given)).replace(",", " ").split()
+    return LoraConfig(
+        r=args.lora_r,
+        lora_alpha=args.lora_alpha,
+        lora_dropout=args.lora_dropout,
+        target_modules="all-linear" if targets == ["all-linear"] else targets or None,
     )
-    model.generation_config.update(**settings)
-
-
-def _prompt_tokens(model: MultiLossModel, processor: Any) -> int:
-    prompt = model.config.multiloss["prompt"]
-    return len(tokenize(processor, [prompt])[0]) - 2 if prompt else 0

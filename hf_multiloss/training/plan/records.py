@@ -1,41 +1,41 @@
 """The records that a trainer is given, made ready."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from torch.utils.data import Subset
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.data.bad_records import Survey, describe, skip_or_refuse
 from hf_multiloss.data.batches.streams import is_stream, start_of
 from hf_multiloss.data.from_datasets import as_records
+from hf_multiloss.data.lengths import TextLimits
 from hf_multiloss.data.records import Records
-from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.tasks import TextKind
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
-from hf_multiloss.training.plan.model import without_bad_records
-from hf_multiloss.training.step.loader import count_records
 
 
-@dataclass
 class RunData:
     """
     Attributes:
         records: The training records, or the first ones of the `stream`.
         evaluation: The evaluation sets by name. A single one has the name "".
+        survey: Of the training records, once they are checked.
     """
 
-    records: Records | None
-    stream: Any
-    evaluation: dict[str, Records]
-
-    @classmethod
-    def of(cls, training: Any, evaluation: Any, args: MultiLossArguments) -> Self:
-        records, stream = as_records(training, args.skip_bad_records), None
-        if is_stream(records):
+    def __init__(self, training: Any, evaluation: Any, args: MultiLossArguments) -> None:
+        self._args = args
+        self.records: Records | None = as_records(training, args.skip_bad_records)
+        self.stream: Any = None
+        if is_stream(self.records):
             if args.max_steps <= 0:
                 raise InputError("A stream has no length, so it has no epochs. Give --max_steps.")
-            records, stream = start_of(records), records
-        if records is not None:
-            count_records(records, "training")
+            self.stream = self.records
+            self.records = start_of(self.stream)
+        if self.records is not None:
+            _require_records(self.records, "training")
         named = evaluation if isinstance(evaluation, dict) else {} if evaluation is None else {"": evaluation}
-        return cls(records, stream, {name: evaluation_records(one, args) for name, one in named.items()})
+        self.evaluation = {name: evaluation_records(one, args) for name, one in named.items()}
+        self.survey = Survey(set(), 0, {})
 
     @property
     def sets(self) -> list[Records]:
@@ -47,23 +47,34 @@ class RunData:
         training = self.records if self.stream is None else self.stream
         return training, self.evaluation.get("", self.evaluation or None)
 
-    def skip_bad_records(
-        self, model: MultiLossModel, processor: Any, task: str, args: MultiLossArguments
-    ) -> None:
-        def good(records: Records, role: str | None) -> Records:
-            kept = without_bad_records(model, processor, task, records)
-            if role and len(kept) < len(records):
-                args.say(f"Skipped {len(records) - len(kept):,} of {len(records):,} {role} records as bad.")
-            return kept
+    def check(self, kind: TextKind, limits: TextLimits) -> None:
+        """Finds now what would stop the run later, and leaves it out if that is allowed."""
+        if self.records is not None:
+            self.survey = Survey.of(self.records, kind, limits)
+            self.records = self._sound(self.records, self.survey, "training")
+        for name, records in self.evaluation.items():
+            self.evaluation[name] = self._sound(records, Survey.of(records, kind, limits), "evaluation")
 
-        if self.records is not None:  # a stream's are counted as they come
-            self.records = good(self.records, "training" if self.stream is None else None)
-        self.evaluation = {name: good(one, "evaluation") for name, one in self.evaluation.items()}
+    def _sound(self, records: Any, survey: Survey, role: str) -> Records:
+        if not (bad := survey.problems):
+            return records
+        described = describe(f"The {role} data", list(bad.values()))
+        nothing_left = "No record is usable" if len(bad) == len(records) else None
+        skip_or_refuse(described, self._args.skip_bad_records, nothing_left)
+        if self.stream is None or role != "training":  # a stream's are counted as they come
+            self._args.say(f"{described}\nSkipped {len(bad):,} of {len(records):,} {role} records.")
+        return Subset(records, [index for index in range(len(records)) if index not in bad])
 
 
 def evaluation_records(dataset: Any, args: MultiLossArguments) -> Records:
     """A stream is read into memory, since scores are taken over the whole set."""
     records = as_records(dataset, args.skip_bad_records)
-    records = list(records) if is_stream(records) else records
-    count_records(records, "evaluation")
+    return _require_records(list(records) if is_stream(records) else records, "evaluation")
+
+
+def _require_records(records: Any, role: str) -> Records:
+    if isinstance(records, dict) or not hasattr(records, "__len__"):
+        raise InputError(f'The {role} data must be one list or Dataset of records, such as data["train"].')
+    if len(records) == 0:
+        raise InputError(f"The {role} data has no records.")
     return records

@@ -6,10 +6,13 @@ from typing import Any, Self
 
 from PIL import Image
 
-from hf_multiloss.common.errors import InputError, TrainingStopped, listing
+from hf_multiloss.common.errors import InputError, TrainingStopped
 from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.data.bad_records import describe, skip_or_refuse
 from hf_multiloss.data.batches.ids import NO_LABEL, class_numbers
+from hf_multiloss.data.lengths import TextLimits
 from hf_multiloss.data.records import Record, Records, name_of, without_images
+from hf_multiloss.models.text_limits import limits_of
 
 MOST_SKIPS_SHOWN = 20
 MOST_EMPTY_STEPS_IN_A_ROW = 100
@@ -29,15 +32,17 @@ class CarefulCollator:
     """
 
     collate: Callable[..., Any]
-    max_tokens: int
+    limits: TextLimits
     sound: Record
     keeps_places: bool
     classes: Sequence[str]  # those that every label must be among, if any
 
     @classmethod
-    def of(cls, collate: Callable[..., Any], model: Any, checked: Records, keeps_places: bool) -> Self:
+    def of(
+        cls, collate: Callable[..., Any], model: Any, processor: Any, checked: Records, keeps_places: bool
+    ) -> Self:
         classes = model.classes if "classifier" in model.losses.parts and not keeps_places else ()
-        return cls(collate, model.max_text_tokens, next(without_images(checked)), keeps_places, classes)
+        return cls(collate, limits_of(model, processor), next(without_images(checked)), keeps_places, classes)
 
     def __call__(self, records: Sequence[Record]) -> dict[str, Any]:
         if any(record.get("filler") for record in records):
@@ -64,11 +69,8 @@ class CarefulCollator:
                 "stream's classes are those of its start and of the validation set, so shuffle it well."
             )
         lengths = (batch[name].shape[1] for name in ("input_ids", "answer_ids") if name in batch)
-        if (length := max(lengths) + len(batch["prompt_ids"])) > self.max_tokens:
-            raise InputError(
-                f"{name_of(records[0])} has a text of {length} tokens, but this model takes at most "
-                f"{self.max_tokens}. Shorten it."
-            )
+        if fault := self.limits.fault(max(lengths)):
+            raise InputError(f"{name_of(records[0])}: {fault}")
         return batch
 
     def _filler(self) -> dict[str, Any]:
@@ -76,12 +78,14 @@ class CarefulCollator:
 
 
 class BadRecords:
-    """Counts them if they may be skipped, and otherwise stops the run."""
+    """Counts them if they may be skipped, and otherwise stops the run.
 
-    def __init__(self, args: Any) -> None:
-        self._args = args
+    `watched_token` is `[UNK]` for a stream, whose start settles the vocabulary: no check reads the rest.
+    """
+
+    def __init__(self, args: Any, watched_token: int | None = None) -> None:
+        self._args, self._watched_token = args, watched_token
         self.skipped = self._empty_steps = 0
-        self._has_met_unknown = False
 
     def settle(self, batches: Sequence[dict[str, Any]]) -> bool:
         """Takes the faults out of a step's batches, and tells whether any record is left. One gather."""
@@ -89,28 +93,19 @@ class BadRecords:
         reports = from_all_processes((mine, any(not batch["filler"] for batch in batches)))
         faults, has_records = [one for found, _ in reports for one in found], any(has for _, has in reports)
         self._empty_steps = 0 if has_records else self._empty_steps + 1
-        if faults and not self._args.skip_bad_records:
-            raise BrokenRecords(
-                f"A record cannot be used:\n{listing(faults)}\nFix it, or pass --skip_bad_records."
-            )
-        if self._empty_steps >= MOST_EMPTY_STEPS_IN_A_ROW:
-            raise BrokenRecords(
-                f"{self._empty_steps} steps in a row had only bad records:\n{listing(faults)}"
+        if faults:
+            is_hopeless = self._empty_steps >= MOST_EMPTY_STEPS_IN_A_ROW
+            nothing_left = f"{self._empty_steps} steps in a row had only bad records" * is_hopeless
+            skip_or_refuse(
+                describe("The data", faults), self._args.skip_bad_records, nothing_left, BrokenRecords
             )
         for fault in faults[: max(0, MOST_SKIPS_SHOWN - self.skipped)]:
             self._args.say(f"Skipped: {fault}")
         self.skipped += len(faults)
-        return has_records
-
-    def watch_for_unknown(self, batches: Sequence[dict[str, Any]], unknown: int | None) -> None:
-        """A stream's vocabulary is settled by its start, and no check reads the rest."""
-        if (
-            not self._has_met_unknown
-            and unknown
-            and any((one["input_ids"] == unknown).any() for one in batches)
-        ):
-            self._has_met_unknown = True
+        if self._watched_token and any((one["input_ids"] == self._watched_token).any() for one in batches):
+            self._watched_token = None
             self._args.warn("The stream has characters that its start lacked. They are trained as [UNK].")
+        return has_records
 
 
 def _blanked(record: Record) -> Record:

@@ -52,17 +52,9 @@ class StepLoader(DataLoader):
             yield list(islice(batches, rounds))
 
 
-def count_records(records: Any, role: str) -> int:
-    if isinstance(records, dict) or not hasattr(records, "__len__"):
-        raise InputError(f'The {role} data must be one list or Dataset of records, such as data["train"].')
-    if len(records) == 0:
-        raise InputError(f"The {role} data has no records.")
-    return len(records)
-
-
 def training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:
     step_size = args.records_per_step
-    count = count_records(records, "training")
+    count = len(records)
     if args.dataloader_drop_last and count < step_size:
         raise InputError(f"--dataloader_drop_last leaves nothing of {count} records in steps of {step_size}.")
     return StepSampler(

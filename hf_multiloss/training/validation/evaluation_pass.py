@@ -1,6 +1,7 @@
 """One pass over an evaluation set: each loss, and the task's predictions and metrics."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,44 +10,29 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from hf_multiloss.common.processes import gather_rounds
-from hf_multiloss.data.records import Records, without_images
 from hf_multiloss.evaluation.evaluators.base import Evaluator
-from hf_multiloss.evaluation.evaluators.caption import CaptionEvaluator
-from hf_multiloss.evaluation.evaluators.retrieval import RetrievalEvaluator
-from hf_multiloss.evaluation.evaluators.vqa import AnswerEvaluator
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.device import autocast
 from hf_multiloss.training.step.bad_records import BadRecords
-from hf_multiloss.training.step.feature_cache import FrozenVision
+from hf_multiloss.training.step.feature_cache import FeatureCache, encode
 from hf_multiloss.training.step.loader import StepLoader
 from hf_multiloss.training.step.loss_log import LossLog
 from hf_multiloss.training.step.places import place_in_step
 
-EVALUATORS = {
-    "caption": CaptionEvaluator,
-    "vqa": AnswerEvaluator,
-    "retrieval": RetrievalEvaluator,
-    "dual_encoder": RetrievalEvaluator,
-}
 MOST_BYTES_OF_KEPT_STATES = 2**30
-
-
-def evaluator_for(model: Any, processor: Any, records: Records, args: MultiLossArguments) -> Evaluator:
-    listed = list(without_images(records))
-    return EVALUATORS[model.task](model, processor, listed, args.rerank_top_k, args.answer_candidates)
 
 
 class ImageStates:
     """Encodes a loader's images. For a second visit it keeps some on the host, and redoes the rest."""
 
-    def __init__(self, vision: FrozenVision, loader: StepLoader, keeps: bool) -> None:
-        self._vision, self._loader = vision, loader
+    def __init__(self, encode: Callable[[Tensor], Tensor], loader: StepLoader, keeps: bool) -> None:
+        self._encode, self._loader = encode, loader
         self._room = MOST_BYTES_OF_KEPT_STATES if keeps else 0
         self._kept: list[tuple[Tensor, Tensor]] = []
 
     def of(self, batch: dict[str, Any]) -> Tensor:
-        states = self._vision.states(batch["pixel_values"])
+        states = self._encode(batch["pixel_values"])
         self._room -= states.nbytes
         if self._room >= 0:
             self._kept.append((batch["image_keys"], states.cpu()))
@@ -64,14 +50,15 @@ def run_evaluation(
     evaluator: Evaluator,
     loader: StepLoader,
     args: MultiLossArguments,
-    bad: BadRecords,
+    cache: FeatureCache | None,
     on_batch: Callable[[], Any],
 ) -> tuple[dict[str, float], list[str]]:
     """The same in every process, with the predictions in the records' order, if it makes any."""
     model = evaluator.model.eval()
     predicts = bool(evaluator.metric_names()) and not args.prediction_loss_only
-    states = ImageStates(FrozenVision(model, args), loader, predicts and evaluator.revisits_images)
-    log, found = LossLog(), []
+    states_of = cache.states if cache and cache.is_usable() else partial(encode, model, args)
+    states = ImageStates(states_of, loader, predicts and evaluator.revisits_images)
+    log, bad, found = LossLog(), BadRecords(args), []
     # Compiling the search's many kinds of call would take longer than it saves.
     with autocast(args.device, args.precision), torch.compiler.set_stance("force_eager"):
         for number, batches in enumerate(loader.steps()):
@@ -89,8 +76,9 @@ def run_evaluation(
 
         losses = log.take_means()
         losses["loss"] = sum(one.weight * losses[f"loss_{name}"] for name, one in model.losses.active.items())
-        if not predicts:
-            return losses, []
-        results = [one for one in gather_rounds(found) if one is not None]
-        metrics, predictions = evaluator.finish(results, states.revisit)
-    return losses | metrics, predictions
+        metrics: dict[str, float] = {}
+        predictions: list[str] = []
+        if predicts:
+            results = [one for one in gather_rounds(found) if one is not None]
+            metrics, predictions = evaluator.finish(results, states.revisit)
+    return losses | metrics | ({"blanked_images": bad.skipped} if bad.skipped else {}), predictions

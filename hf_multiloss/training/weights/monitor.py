@@ -1,8 +1,8 @@
 """Measuring, now and then, how hard and which way each loss pulls on the weights that they share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import send_to_device
@@ -19,6 +19,27 @@ WATCHING, BALANCING = (4, 100), (20, 20)
 FP16_SCALES = (2.0**12, 2.0**4, 2.0**-4)  # as a gradient scaler would: the first that does not overflow
 
 
+class Measurement(NamedTuple):
+    """Of one step's unweighted gradients."""
+
+    norms: dict[str, float]
+    cosines: dict[tuple[str, str], float]  # of each pair that has one
+
+    @classmethod
+    def of(cls, losses: Iterable[str], gram: Tensor) -> "Measurement":
+        norms = dict(zip(losses, gram.diagonal().sqrt().tolist(), strict=True))
+        cosines = {
+            (one, other): float(gram[first, second]) / lengths
+            for (first, one), (second, other) in combinations(enumerate(norms), 2)
+            if (lengths := norms[one] * norms[other])
+        }
+        return cls(norms, cosines)
+
+    def logs(self, weights: Mapping[str, float]) -> dict[str, float]:
+        norms = {f"grad_norm_{name}": weights[name] * norm for name, norm in self.norms.items()}
+        return norms | {f"cosine_{one}_vs_{other}": value for (one, other), value in self.cosines.items()}
+
+
 def is_due(step: int, total: int, args: MultiLossArguments) -> bool:
     """`step` counts from 1. Balancing starts at once, since the first steps are the worst to get wrong."""
     balances = args.loss_balancing == "gradient"
@@ -27,8 +48,8 @@ def is_due(step: int, total: int, args: MultiLossArguments) -> bool:
     return interval > 0 and (step % interval == 0 or (balances and step == 1))
 
 
-def measure_gram(model: Any, batches: Sequence[dict[str, Any]], args: MultiLossArguments) -> Tensor | None:
-    """Of the step's unweighted gradients, in the order of the active losses. Every process must call it.
+def measure(model: Any, batches: Sequence[dict[str, Any]], args: MultiLossArguments) -> Measurement | None:
+    """`batches` are this process's, each with its place. Every process must call it.
 
     It is a pass of its own, on stand-ins for the weights, so DDP, ZeRO and the optimizer never notice it.
     None if the losses share no weight, or a gradient is not finite.
@@ -42,21 +63,8 @@ def measure_gram(model: Any, batches: Sequence[dict[str, Any]], args: MultiLossA
         if sketches is None:
             break
         if (gram := sketches.gram() / scale**2).isfinite().all():
-            return gram
+            return Measurement.of(model.losses.active, gram)
     return None
-
-
-def describe(gram: Tensor, weights: Mapping[str, float]) -> dict[str, float]:
-    """For the logs: each weighted gradient's norm, and the cosine of each pair that has one."""
-    norms = gram.diagonal().sqrt().tolist()
-    logs = {
-        f"grad_norm_{name}": weight * norm
-        for (name, weight), norm in zip(weights.items(), norms, strict=True)
-    }
-    for (first, one), (second, other) in combinations(enumerate(weights), 2):
-        if lengths := norms[first] * norms[second]:
-            logs[f"cosine_{one}_vs_{other}"] = float(gram[first, second]) / lengths
-    return logs
 
 
 def _sketch(

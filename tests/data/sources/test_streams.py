@@ -24,7 +24,7 @@ def splits(tmp_path):
             "--streaming",
             "--max_steps=1",
         ]
-        return load_splits(*parse_flags({}, [*named, *flags]))
+        return load_splits(*parse_flags([*named, *flags]))
 
     return load
 
@@ -88,4 +88,4 @@ def test_one_image_cannot_be_split(make, splits):
 
 def test_a_stream_needs_a_number_of_steps():
     with pytest.raises(InputError, match="--streaming needs --max_steps"):
-        parse_flags({}, ["--streaming", "--dataset_name=x"])
+        parse_flags(["--streaming", "--dataset_name=x"])

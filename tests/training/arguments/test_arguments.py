@@ -3,6 +3,7 @@ import pytest
 from hf_multiloss import InputError, MultiLossArguments
 from hf_multiloss.experiment.flags import parse_flags
 from hf_multiloss.training.hardware.device import choose_precision
+from tests.tiny import trainer_for
 
 
 @pytest.mark.parametrize(
@@ -22,12 +23,12 @@ from hf_multiloss.training.hardware.device import choose_precision
 )
 def test_a_setting_that_would_be_ignored_is_refused(flags, message):
     with pytest.raises(InputError, match=message):
-        parse_flags({}, ["--use_cpu", *flags.split()])
+        parse_flags(["--use_cpu", *flags.split()])
 
 
 @pytest.mark.parametrize("name", ["bf16", "gradient_checkpointing", "activation_checkpointing", "use_peft"])
 def test_a_switch_needs_no_value(name):
-    assert getattr(parse_flags({}, ["--use_cpu", f"--{name}"])[1], name) is True
+    assert getattr(parse_flags(["--use_cpu", f"--{name}"])[1], name) is True
 
 
 def test_flags_overrule_the_launchers_precision():
@@ -45,6 +46,6 @@ def test_flags_overrule_the_launchers_precision():
         ({"vision_learning_rate": 0.0}, (1e-4, 0.0)),
     ],
 )
-def test_the_vision_tower_has_a_lower_rate_unless_one_is_given(given, rates):
-    args = MultiLossArguments(use_cpu=True, **given)
+def test_the_vision_tower_has_a_lower_rate_unless_one_is_given(tmp_path, given, rates):
+    args = trainer_for(tmp_path, **given).args
     assert (args.learning_rate, args.vision_learning_rate) == rates

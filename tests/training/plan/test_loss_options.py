@@ -73,4 +73,4 @@ def test_a_yaml_file_sets_options_and_adds_losses_that_are_monitored_and_saved(t
 )
 def test_a_mistake_is_named(options, message):
     with pytest.raises(InputError, match=message):
-        choose_losses("caption", parse_flags({}, ["--use_cpu", f"--losses={options}"])[1])
+        choose_losses("caption", parse_flags(["--use_cpu", f"--losses={options}"])[1])

@@ -3,17 +3,11 @@
 import pytest
 from transformers import TrainerCallback
 
-from hf_multiloss.training.step import feature_cache as frozen_vision
 from tests.tiny import labelled, tiny, tiny_dual, trainer_for
 
 DATA = [one for n, one in enumerate(labelled(16)) if n % 4 != 3]  # 12 distinct images
 TRAIN = [one | {"image_id": n} for n, one in enumerate(DATA[:8])]
 VALIDATION = [one | {"image_id": n} for n, one in enumerate(DATA[8:])]  # other images under the same ids
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_features():
-    frozen_vision.forget_features()
 
 
 def run(folder, start=None, losses="caption", callback=None, **options):
@@ -60,16 +54,16 @@ def test_the_memory_bound_holds(tmp_path):
     assert encoded == 12 + 2 * (12 - 5) + TRIAL
 
 
-def test_a_later_run_reuses_features_only_of_the_same_tower_and_precision(tmp_path):
-    run(tmp_path)
-    assert run(tmp_path)[1] == TRIAL
-    assert run(tmp_path, bf16=True)[1] == 12 + TRIAL
-    run(tmp_path)
-    model, processor = tiny()
-    model.vision_model.post_layernorm.weight.data[0] += 2**-23  # the last bit of 1
-    assert run(tmp_path, (model, processor))[1] == 12 + TRIAL
-    model.vision_model.post_layernorm.weight.data.neg_()
-    assert run(tmp_path, (model, processor), overwrite_output_dir=True)[1] == 12 + TRIAL
+def test_no_features_outlive_training(tmp_path):
+    options = {"freeze_vision": True, "augment": False, "eval_strategy": "epoch", "num_train_epochs": 1}
+    trainer = trainer_for(tmp_path, TRAIN, VALIDATION, **options)
+    trainer.train()
+    trainer.model.vision_model.post_layernorm.weight.data.neg_()
+
+    found = trainer.evaluate()["eval_loss"]
+
+    fresh = trainer_for(tmp_path, None, VALIDATION, start=(trainer.model, trainer.processing_class))
+    assert found == pytest.approx(fresh.evaluate()["eval_loss"], rel=1e-6)
 
 
 class Thaw(TrainerCallback):
