@@ -18,8 +18,8 @@ from tests.tiny import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Of `accelerate launch`, `hf` and `pip`.
-OTHER_PROGRAMS = {"--include", "--exclude", "--config_file", "--num_processes", "--no-deps"}
+# Of `accelerate launch`, `hf`, `pip` and `pytest`.
+OTHER_PROGRAMS = {"--dist", "--include", "--exclude", "--config_file", "--num_processes", "--no-deps"}
 
 
 def flags_in(text):

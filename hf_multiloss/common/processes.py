@@ -3,17 +3,11 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
-import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
 
 T = TypeVar("T")
-
-
-def is_alone() -> bool:
-    group = torch.distributed
-    return not (group.is_available() and group.is_initialized()) or group.get_world_size() == 1
 
 
 def sum_over_processes(values: Tensor) -> Tensor:

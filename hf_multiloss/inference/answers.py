@@ -47,10 +47,9 @@ class Answerer:
         self, images: EncodedImages, questions: Sequence[list[int]], image_of_text: Tensor
     ) -> list[Prediction]:
         rows_each = min(SHORTLIST, len(self._candidates)) or self._settings["num_beams"]
-        chunks = list(in_chunks(questions, image_of_text, max(1, ANSWERS_AT_ONCE // rows_each)))
         answers = []
-        for chunk in chunks:
-            seen = self._model.read_questions(images, *chunk, once=len(chunks) == 1)
+        for chunk in in_chunks(questions, image_of_text, max(1, ANSWERS_AT_ONCE // rows_each)):
+            seen = self._model.read_questions(images, *chunk)
             answers += (self._choose if self._candidates else self._write)(seen, len(chunk[0]))
         return answers
 

@@ -54,10 +54,7 @@ def embed_texts(model: MultiLossModel, texts: Sequence[list[int]]) -> Tensor:
 @torch.no_grad()
 def match_log_odds(model: Any, images: EncodedImages, texts: Sequence[list[int]], rows: Tensor) -> Tensor:
     """(texts,) ITM's log-odds that text i matches image `rows[i]`, in fp32 on the CPU."""
-    chunks = list(in_chunks(texts, rows))
-    logits = torch.cat(
-        [model.match_logits(images, *chunk, once=len(chunks) == 1).float() for chunk in chunks]
-    )
+    logits = torch.cat([model.match_logits(images, *chunk).float() for chunk in in_chunks(texts, rows)])
     return (logits[:, 1] - logits[:, 0]).cpu()
 
 

@@ -1,12 +1,15 @@
 """Image-text contrastive loss (ITC)."""
 
-from typing import Literal, NamedTuple, get_args
+from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.losses.info_nce import Positives, Softmax, softmax_both_ways
+from hf_multiloss.losses.blocks import blocks_of
 from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import check_share
@@ -16,14 +19,6 @@ from hf_multiloss.objective.towers import Towers
 Direction = Literal["both", "image_to_text", "text_to_image"]
 
 BLIP_MOMENTUM = 0.995
-
-
-class Ranking(NamedTuple):
-    queries: Tensor  # (pairs, dim), divided by the temperature
-    items: Tensor
-    softmax: Softmax
-    positives: Positives
-    opinion: Tensor | None = None  # the items' mean under the teacher's softmax
 
 
 class ContrastiveLoss(SimilarityLoss):
@@ -77,54 +72,63 @@ class ContrastiveLoss(SimilarityLoss):
         return features.pair_embeds_with(Teacher(self.run_state).weights) if self._is_taught else {}
 
     def forward(self, features: Features) -> Tensor:
-        rankings = self._against_teacher(features) if self._is_taught else self._within_step(features)
-        hits = [one.positives.include(one.softmax.best) for one in rankings]
-        features.log("accuracy", torch.cat(hits).float().mean())
-        return torch.stack(list(map(self._info_nce, rankings))).mean()
-
-    def _within_step(self, features: Features) -> list[Ranking]:
-        embeds = {"images": features.step_image_embeds, "texts": features.step_text_embeds}
-        keys = {"images": features.step.image_keys, "texts": features.step.text_keys}
-        temperature = self.temperature()
-        queries = {side: rows / temperature for side, rows in embeds.items()}
-        softmax = dict(zip(embeds, softmax_both_ways(queries["images"], embeds["texts"]), strict=True))
-        return [
-            Ranking(
-                queries[side],
-                embeds[other],
-                softmax[side],
-                Positives(keys[side], keys[side], keys[other], features.device),
-            )
-            for side, other in self._sides
-        ]
-
-    def _against_teacher(self, features: Features) -> list[Ranking]:
-        step, queue = features.step, Queue(self.run_state, self.queue_size)
+        step, temperature = features.step, self.temperature()
         student = {"images": features.step_image_embeds, "texts": features.step_text_embeds}
-        teacher = features.step_tables | {"images.keys": step.image_keys, "texts.keys": step.text_keys}
-        known = queue.behind(teacher)
-        rankings = []
+        keys = {"images.keys": step.image_keys, "texts.keys": step.text_keys}
+        teacher, queue = features.step_tables, Queue(self.run_state, self.queue_size)
+        known = queue.behind(teacher | keys) if self._is_taught else student | keys
+        alpha, blocks = self._alpha_now(), []
         for side, other in self._sides:
-            queries, items = student[side] / self.temperature(), known[other]
-            keys = teacher[f"{side}.keys"], known[f"{side}.keys"], known[f"{other}.keys"]
-            with torch.no_grad(), torch.autocast(features.device.type, enabled=False):
-                opinion = self.compare(teacher[side], items).softmax(1) @ items if self.alpha else None
-            softmax, _ = softmax_both_ways(queries, items)
-            rankings.append(Ranking(queries, items, softmax, Positives(*keys, features.device), opinion))
-        if features.ends_step:
+            queries, items = student[side] / temperature, known[other]
+            own_keys, partner_keys = (known[f"{one}.keys"].to(features.device) for one in (side, other))
+            partners = partner_keys.unique(return_inverse=True)[1]
+            spans = list(blocks_of(queries, len(items)))
+            # A large step's scores are computed again in the backward pass, so that no table of all is kept.
+            info_nce: Any = (
+                partial(checkpoint, self._info_nce, use_reentrant=False) if spans[1:] else self._info_nce
+            )
+            for span in spans:
+                opinions = teacher[side][span] / temperature.detach() if alpha else None
+                blocks.append(
+                    info_nce(queries[span], items, own_keys[span], own_keys, partners, opinions, alpha)
+                )
+        if self._is_taught and features.ends_step:
             queue.keep(known)
-        return rankings
+        losses, hits = map(torch.cat, zip(*blocks, strict=True))
+        features.log("accuracy", hits.mean())
+        return losses.mean()
 
-    def _info_nce(self, ranking: Ranking) -> Tensor:
-        """A score is linear in its item, so any target's mean score is that of its mean item."""
-        queries, items, softmax, positives, opinion = ranking
-        target = positives.mean_of(items)
-        if opinion is not None:
-            grown = int(self.run_state["step"]) / self.alpha_warmup_steps if self.alpha_warmup_steps else 1
-            target = target.lerp(opinion, self.alpha * min(1, grown))
-        if self.label_smoothing:
-            target = target.lerp(items.mean(0), self.label_smoothing)
-        return (softmax.log_total - (queries * target).sum(1)).mean()
+    def _info_nce(
+        self,
+        queries: Tensor,
+        items: Tensor,
+        query_keys: Tensor,
+        keys: Tensor,
+        partners: Tensor,
+        opinions: Tensor | None,
+        alpha: float,
+    ) -> tuple[Tensor, Tensor]:
+        """For each query, its loss and whether it ranks a positive first.
+
+        Item j comes from a pair that joins `keys[j]` with `partners[j]`. `opinions` are a teacher's queries.
+        """
+        joined = (query_keys[:, None] == keys).to(queries.dtype)
+        positives = torch.zeros_like(joined).index_add_(1, partners, joined).clamp_(max=1)[:, partners]
+        targets = positives / positives.sum(1, keepdim=True)
+        with torch.autocast(
+            queries.device.type, enabled=False
+        ):  # near 1, half-precision cosines round together
+            scores = queries @ items.T
+            if opinions is not None:
+                targets = targets.lerp((opinions @ items.T).softmax(1), alpha)
+        losses = F.cross_entropy(scores, targets, reduction="none", label_smoothing=self.label_smoothing)
+        return losses, positives.gather(1, scores.argmax(1, keepdim=True))
+
+    def _alpha_now(self) -> float:
+        if not self._is_taught:
+            return 0.0
+        steps = self.alpha_warmup_steps
+        return self.alpha * (min(1, int(self.run_state["step"]) / steps) if steps else 1)
 
     @property
     def _is_taught(self) -> bool:

@@ -58,12 +58,10 @@ class SimilarityLoss(Loss):
 
     def similarities(self, features: Features) -> Tensor:
         """(pairs, pairs): pair i's image against pair j's text, divided by the temperature."""
-        return self.compare(features.step_image_embeds, features.step_text_embeds)
-
-    def compare(self, rows: Tensor, columns: Tensor) -> Tensor:
+        images, texts = features.step_image_embeds, features.step_text_embeds
         # fp32: similarities near 1 round together in half precision.
-        with torch.autocast(rows.device.type, enabled=False):
-            return rows @ columns.T / self.temperature()
+        with torch.autocast(images.device.type, enabled=False):
+            return images @ texts.T / self.temperature()
 
 
 def saved_temperature(loss_state: Mapping[str, Tensor]) -> float:

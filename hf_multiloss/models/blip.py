@@ -97,7 +97,7 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
             if input_ids is None or len(input_ids) != len(rows):
                 raise InputError("This model answers questions. Give `input_ids` with one for each image.")
             mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-            seen = images.seen_by(self.text_encoder, once=True)
+            seen = images.seen_by(self.text_encoder)
             return self.search(self._read(seen, input_ids, mask.bool(), rows), len(rows), **options)
         if attention_mask is not None and not attention_mask.all():
             raise InputError("The prompts differ in length. Generate for each length separately.")
@@ -129,12 +129,8 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         image_of_text: Tensor,
         reach: float = 1.0,
         chunks: int = 1,
-        once: bool | None = None,
     ) -> Tensor:
-        """`once` says that nothing else will look at these images. By default the losses decide."""
-        if once is None:
-            once = "text_decoder" not in self.losses.parts
-        seen = images.seen_by(self.text_encoder, once)
+        seen = images.seen_by(self.text_encoder)
         encode = (
             self.text_encoder if chunks == 1 else partial(checkpoint, self.text_encoder, use_reentrant=False)
         )
@@ -144,28 +140,22 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         return self._head("itm_head", states, reach)
 
     def read_questions(
-        self,
-        images: EncodedImages,
-        input_ids: Tensor,
-        mask: Tensor,
-        image_of_text: Tensor,
-        once: bool = False,
+        self, images: EncodedImages, input_ids: Tensor, mask: Tensor, image_of_text: Tensor
     ) -> list[Seen]:
         """What the decoder sees of each question, once that has looked at its image."""
         return self._read(
-            images.seen_by(self.text_encoder, once), self._for_encoder(input_ids), mask, image_of_text
+            images.seen_by(self.text_encoder), self._for_encoder(input_ids), mask, image_of_text
         )
 
     def token_logits(self, images: EncodedImages, batch: Mapping[str, Tensor]) -> Tensor:
-        once = "itm_head" not in self.losses.parts
         if "answer_ids" not in batch:
             texts = batch["input_ids"], batch["attention_mask"].bool(), batch["image_of_text"]
-            return self.decode(images.seen_by(self.text_decoder.bert, once), *texts, batch["prompt_ids"])
+            return self.decode(images.seen_by(self.text_decoder.bert), *texts, batch["prompt_ids"])
         if not self.task.answers:
             raise InputError('The batch has questions. Call `model.set_losses(losses, task="vqa")` first.')
         questions = batch["question_ids"], batch["question_mask"].bool(), batch["image_of_text"]
         answers = batch["answer_ids"], batch["answer_mask"].bool(), batch["question_of_answer"]
-        return self.decode(self.read_questions(images, *questions, once), *answers)
+        return self.decode(self.read_questions(images, *questions), *answers)
 
     def decode(
         self,

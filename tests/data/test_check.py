@@ -116,7 +116,7 @@ def test_the_prompt_and_the_best_answer_count_towards_the_limit(make, flags):
     with pytest.raises(InputError, match="has 11 tokens, but the model takes at most 10"):
         load_splits(*parse_flags(flags(root, "--prompt=a dog")))
     with pytest.raises(InputError, match="has 13 tokens"):
-        load_splits(*parse_flags(flags(root)), questions=True)
+        load_splits(*parse_flags(flags(root), "vqa"))
 
 
 def test_images_that_the_run_leaves_out_are_not_decoded(make, flags, monkeypatch):

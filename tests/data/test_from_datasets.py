@@ -81,5 +81,7 @@ def test_a_stream_without_features_is_known_by_its_first_row():
 
 
 def test_importing_needs_no_reader():
-    code = "import sys, hf_multiloss.data.adapting; assert not {'datasets', 'chardet'} & set(sys.modules)"
+    code = (
+        "import sys, hf_multiloss.data.from_datasets; assert not {'datasets', 'chardet'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
-"""Runs that the tests repeat under different layouts. As a script, it runs those of a JSON file in turn."""
+"""Runs that the tests repeat in different set-ups. As a script, it runs those of a JSON file in turn."""
 
 import json
 import os

@@ -13,7 +13,11 @@ from recipes import caption
 from tests.distributed.launching import ACCELERATE, HANG, ROOT, port_flag, weights
 from tests.tiny import tiny
 
-CONFIGS = sorted((ROOT / "accelerate_configs").glob("*.yaml"))
+QUICK = ("multi_gpu", "zero3")
+CONFIGS = [
+    pytest.param(path, marks=[] if path.stem in QUICK else pytest.mark.full)
+    for path in sorted((ROOT / "accelerate_configs").glob("*.yaml"))
+]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,7 @@
-"""Every layout against one process with one batch. One launch per number of processes runs them all."""
+"""Set-ups against one process with one batch. One launch per number of processes runs them all.
+
+By default a pairwise choice of the main ones runs, and with `-m full` the whole matrix.
+"""
 
 import random
 from itertools import combinations, product
@@ -30,28 +33,34 @@ def pairwise(factors):
     while unmet:
         row = max(rows, key=lambda row: len(unmet.intersection(combinations(row, 2))))
         unmet -= set(combinations(row, 2))
-        layout = dict(row)
-        # Accumulation goes down to micro-batches of one.
-        yield layout | {"rounds": scenarios.STEP // layout["processes"] if layout["accumulate"] else 1}
+        set_up = dict(row)
+        accumulates = set_up.pop("accumulate")  # down to micro-batches of one
+        yield set_up | {"rounds": scenarios.STEP // set_up["processes"] if accumulates else 1}
 
 
-def name_of(layout):
-    return "-".join(name if value is True else f"{name}{value}" for name, value in layout.items() if value)
+def name_of(set_up):
+    return "-".join(name if value is True else f"{name}{value}" for name, value in set_up.items() if value)
 
 
-LAYOUTS = [{name: value for name, value in row.items() if name != "accumulate"} for row in pairwise(FACTORS)]
+QUICK = list(pairwise(FACTORS | {"processes": [1, 2], "zero": [0, 2, 3]}))
+QUICK += [
+    {"task": "retrieval", "processes": 2, "zero": 3, "rounds": 3},
+    {"task": "vqa", "processes": 2, "zero": 0, "rounds": 3, "loss_balancing": "gradient"},
+    {"task": "dual_encoder", "processes": 2, "zero": 2, "rounds": 1, "use_peft": True},
+]
+SET_UPS = list(pairwise(FACTORS))
 # Parts that no loss reaches, a capped draw of texts, reused features, and loading in workers.
-LAYOUTS += [
+SET_UPS += [
     {"processes": 2, "zero": 2, "rounds": 1, "loss_weights": "itc=1", "max_texts_per_image": 2},
     {"processes": 2, "zero": 2, "rounds": 3, "freeze_vision": True, "augment": False},
     {"processes": 2, "zero": 0, "rounds": 3, "loss_weights": "lm=1,itm=1", "dataloader_num_workers": 1},
 ]
-# At this width some micro-batches are short enough to fold their cross-attention, and others are not.
-LAYOUTS += [
+# Micro-batches whose texts differ much in length, beside wide heads: no process may choose its own route.
+SET_UPS += [
     {"processes": processes, "zero": zero, "rounds": 6 // processes, "width": 96, "loss_weights": "lm=1"}
     for processes, zero in [(1, 2), (1, 3), (2, 2)]
 ]
-LAYOUTS += [
+SET_UPS += [
     {"task": "retrieval", "processes": 2, "zero": 3, "rounds": 3},
     {"task": "retrieval", "processes": 2, "zero": 3, "rounds": 1, "use_peft": True, "freeze_vision": True},
     {"task": "retrieval", "processes": 3, "zero": 0, "rounds": 1, "activation_checkpointing": True},
@@ -65,6 +74,7 @@ LAYOUTS += [
     {"processes": 2, "zero": 0, "rounds": 1, "loss_schedule": "itm=40@50%", "normalize_loss": True},
     {"processes": 3, "zero": 2, "rounds": 2, "loss_balancing": "uncertainty"},
 ]
+MATRIX = [*QUICK, *(pytest.param(one, marks=pytest.mark.full) for one in SET_UPS if one not in QUICK)]
 BROKEN = {
     "stops": {"processes": 2, "save_steps": 100},
     "skips": {"processes": 2, "rounds": 3, "zero": 3, "skip_bad_records": True},
@@ -74,14 +84,15 @@ TERMINATED = {"processes": 2, "rounds": 3, "dropout": 0.1}
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, request):
     """Gives the folder of the runs on that many processes."""
-    launched = {}
+    given = (item.callspec.params for item in request.session.items if hasattr(item, "callspec"))
+    selected, launched = [one["set_up"] for one in given if "set_up" in one], {}
 
     def on(processes):
         if processes not in launched:
             folder = tmp_path_factory.mktemp("runs")
-            mine = [layout for layout in LAYOUTS if layout["processes"] == processes]
+            mine = [set_up for set_up in selected if set_up["processes"] == processes]
             jobs = [{"run": "train_and_resume", "folder": folder / name_of(one), **one} for one in mine]
             if processes == 2:
                 jobs += [
@@ -110,11 +121,11 @@ def cosines(entry):
     return {name: value for name, value in entry.items() if name.startswith("cosine_")}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=name_of)
-def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_path, layout):
-    folder = runs(layout["processes"]) / name_of(layout)
+@pytest.mark.parametrize("set_up", MATRIX, ids=name_of)
+def test_a_set_up_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_path, set_up):
+    folder = runs(set_up["processes"]) / name_of(set_up)
     same = {
-        name: layout[name]
+        name: set_up[name]
         for name in (
             *WHAT_IS_TRAINED,
             "task",
@@ -127,7 +138,7 @@ def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
             "augment",
             "width",
         )
-        if name in layout
+        if name in set_up
     }
     scenarios.build(tmp_path / "start", **same).save_model()
     scenarios.train(tmp_path / "plain", **same)
@@ -139,11 +150,11 @@ def test_a_layout_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
         assert torch.equal(weights(f"{folder}-resumed/{saved}"), weights(folder / saved))
     assert torch.equal(weights(folder), weights(folder / f"checkpoint-{expected['best']}"))
 
-    for rank in range(layout["processes"]):
+    for rank in range(set_up["processes"]):
         found = report_of(folder, rank)
-        assert found["world_size"] == layout["processes"]
-        assert ("offload" if found["offload"] else found["zero"]) == layout["zero"]
-        assert found["checkpointing"] == layout.get("activation_checkpointing", False)
+        assert found["world_size"] == set_up["processes"]
+        assert ("offload" if found["offload"] else found["zero"]) == set_up["zero"]
+        assert found["checkpointing"] == set_up.get("activation_checkpointing", False)
         assert (found["before"][0], found["after"][0]) == (expected["before"][0], expected["after"][0])
         logs = ([report["before"][1], report["after"][1], *report["logs"]] for report in (found, expected))
         for mine, theirs in zip(*logs, strict=True):

@@ -37,15 +37,19 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_the_demo_learns_offline_and_stock_blip_gives_its_captions(tmp_path):
+@pytest.mark.parametrize(
+    ("short", "bleu4"), [(["--num_train_epochs=1"], 0.3), pytest.param([], 0.7, marks=pytest.mark.full)]
+)
+def test_the_demo_learns_offline_and_stock_blip_gives_its_captions(tmp_path, short, bleu4):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", RECIPE, "--use_cpu"]
+    launch += [*short, "--cpu_threads=1"]  # other tests run beside it
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     said = subprocess.run(launch, cwd=tmp_path, env=offline, stdout=subprocess.PIPE, text=True, check=True)
 
     [run] = (tmp_path / "runs").iterdir()
     results = json.loads((run / "all_results.json").read_text())
     assert results["before_bleu4"] < 0.1
-    assert results["eval_bleu4"] >= 0.7
+    assert results["eval_bleu4"] >= bleu4
     assert "this is the demo" in said.stdout
     assert "--dataset_name my-photos/" in said.stdout
     stock, report = BlipForConditionalGeneration.from_pretrained(run, output_loading_info=True)

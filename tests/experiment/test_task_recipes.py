@@ -15,15 +15,28 @@ def results_of(folder):
     return json.loads((folder / "all_results.json").read_text())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("recipe", DEMOS, ids=lambda recipe: recipe.__name__)
-def test_the_demo_learns_and_a_new_run_goes_on_from_its_result(tmp_path, recipe):
-    first, second, metric = tmp_path / "first", tmp_path / "second", DEMOS[recipe]
-    recipe.main([f"--output_dir={first}", "--use_cpu", "--do_predict", "--disable_tqdm=true"])
-    recipe.main([f"--output_dir={second}", "--use_cpu", f"--model_name_or_path={first}", "--max_steps=1"])
+def test_the_whole_demo_learns(tmp_path, recipe):
+    recipe.main([f"--output_dir={tmp_path}", "--use_cpu", "--do_predict", "--disable_tqdm=true"])
 
-    results = results_of(first)
+    results, metric = results_of(tmp_path), DEMOS[recipe]
     assert results[f"before_{metric}"] < 0.3
     assert min(results[f"eval_{metric}"], results[f"test_{metric}"]) >= 0.7
+    rows = [json.loads(line) for line in (tmp_path / "predictions.jsonl").read_text().splitlines()]
+    assert len(rows) == (300 if recipe is vqa else 100)
+    assert sum(row["prediction"] in row["references"] for row in rows) > 0.7 * len(rows)
+
+
+@pytest.mark.parametrize("recipe", DEMOS, ids=lambda recipe: recipe.__name__)
+def test_a_short_demo_improves_and_a_new_run_goes_on_from_its_result(tmp_path, recipe):
+    first, second, metric = tmp_path / "first", tmp_path / "second", DEMOS[recipe]
+    flags = ["--use_cpu", "--disable_tqdm=true", "--write_report=false"]
+    recipe.main([*flags, f"--output_dir={first}", "--num_train_epochs=1"])
+    recipe.main([*flags, f"--output_dir={second}", f"--model_name_or_path={first}", "--max_steps=1"])
+
+    results = results_of(first)
+    assert results[f"eval_{metric}"] > results[f"before_{metric}"] + 0.1
     scores = {
         name[5:]
         for name in results
@@ -32,9 +45,6 @@ def test_the_demo_learns_and_a_new_run_goes_on_from_its_result(tmp_path, recipe)
     assert {name: results_of(second)[f"before_{name}"] for name in scores} == pytest.approx(
         {name: results[f"eval_{name}"] for name in scores}, rel=1e-4
     )
-    rows = [json.loads(line) for line in (first / "predictions.jsonl").read_text().splitlines()]
-    assert len(rows) == (300 if recipe is vqa else 100)
-    assert sum(row["prediction"] in row["references"] for row in rows) > 0.7 * len(rows)
 
 
 def test_a_labels_file_names_the_classes(tmp_path):

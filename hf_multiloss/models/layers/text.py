@@ -24,14 +24,9 @@ class EncodedImages:
         self.states = states  # (images, 1 + patches, width)
         self._projected: dict[Attention, KeysAndValues] = {}
 
-    def seen_by(self, tower: "TextTower", once: bool = False) -> list[Seen]:
-        """One entry per layer. Towers that share their cross-attention share the entries.
-
-        With `once`, for a single pass, nothing is kept, and each layer looks in the cheapest way.
-        """
+    def seen_by(self, tower: "TextTower") -> list[Seen]:
+        """One entry per layer. Towers that share their cross-attention share the entries."""
         attentions = [layer.crossattention for layer in tower.layers]
-        if once:
-            return [(_as_autocast(self.states), None)] * len(attentions)
         if missing := [attention for attention in attentions if attention not in self._projected]:
             source = _as_autocast(self.states)
             for attention in missing:
@@ -161,8 +156,8 @@ class TextDecoder(nn.Module):
 
 
 def _count(images: Sequence[Seen]) -> int:
-    seen, _ = images[0]
-    return len(seen if isinstance(seen, Tensor) else seen[0])
+    (keys, _), _ = images[0]
+    return len(keys)
 
 
 def _as_autocast(states: Tensor) -> Tensor:

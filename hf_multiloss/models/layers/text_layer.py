@@ -1,7 +1,6 @@
 """One BERT layer with cross-attention, on packed tokens, under the stock weight names."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from torch import Tensor, nn
 from transformers import BlipTextConfig
@@ -9,14 +8,11 @@ from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_multiloss.models.layers.attention import attend
-from hf_multiloss.models.layers.folding import attend_folded, can_fold
 from hf_multiloss.models.layers.linear import Linear
 from hf_multiloss.models.layers.packing import Grid, Routing
 
 KeysAndValues = tuple[Tensor, Tensor]  # each (groups, heads, columns, width / heads)
-# By cross-attention, with a mask if some columns are padding. In place of keys and values that nothing else
-# will look at, it may hold their source, (groups, columns, width), with no mask.
-Seen = tuple[KeysAndValues | Tensor, Tensor | None]
+Seen = tuple[KeysAndValues, Tensor | None]  # by cross-attention, with a mask if some columns are padding
 ExtendCache = Callable[[Tensor, Tensor], KeysAndValues]
 
 
@@ -45,7 +41,6 @@ class Attention(nn.Module):
         self.self["key"] = Linear(source_width, width, key_outputs=slice(None))
         self.self["value"] = Linear(source_width, width)
         self.output = Residual(config, width)
-        self.may_fold = True
 
     def keys_and_values(self, source: Tensor, grid: Grid) -> KeysAndValues:
         keys, values = self.self["key"](source), self.self["value"](source)
@@ -55,18 +50,12 @@ class Attention(nn.Module):
         self,
         tokens: Tensor,
         grid: Grid,
-        seen: KeysAndValues | Tensor,
+        seen: KeysAndValues,
         mask: Tensor | None = None,
         causal: bool = False,
     ) -> Tensor:
         queries = grid.spread(self.self["query"](tokens), self.heads)
-        dropout = self.dropout if self.training else 0.0
-        if not isinstance(seen, Tensor):
-            mixed = attend(queries, *seen, mask, dropout, causal)
-        elif self.may_fold and not dropout and can_fold(queries, self.self["key"], self.self["value"]):
-            mixed = attend_folded(queries, seen, self.self["key"], self.self["value"])
-        else:
-            mixed = attend(queries, *self.keys_and_values(seen.flatten(0, 1), Grid(len(seen))), None, dropout)
+        mixed = attend(queries, *seen, mask, self.dropout if self.training else 0.0, causal)
         return self.output(grid.pack(mixed), tokens)
 
 
@@ -92,15 +81,3 @@ class TextLayer(GradientCheckpointingLayer):
         if image is not None:
             tokens = self.crossattention(tokens, routing.queries_by_image, *image)
         return self.output(self.intermediate(tokens), tokens)
-
-
-@contextmanager
-def without_folding(model: nn.Module) -> Iterator[None]:
-    attentions = [one for one in model.modules() if isinstance(one, Attention) and one.may_fold]
-    for attention in attentions:
-        attention.may_fold = False
-    try:
-        yield
-    finally:
-        for attention in attentions:
-            attention.may_fold = True

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import from_all_processes
 from hf_multiloss.data.records import Records, without_images
-from hf_multiloss.models.layers.text_layer import without_folding
 from hf_multiloss.objective.autograd import leaving_no_trace
 from hf_multiloss.objective.step import Step
 from hf_multiloss.tasks import TextKind
@@ -84,8 +83,7 @@ def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpoi
     try:
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-        # One longer text would end folding for its whole batch.
-        with leaving_no_trace(model), without_folding(model), PeakMemory() as memory:
+        with leaving_no_trace(model), PeakMemory() as memory:
             model.losses.start_step(model)  # so that a teacher counts
             with autocast(model.device, precision):
                 loss = model.train()(**send_to_device(batch, model.device), place=place).loss

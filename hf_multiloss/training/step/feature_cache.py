@@ -35,7 +35,7 @@ class FeatureCache:
         # Under ZeRO-3 every process must run the tower, whatever it has kept.
         self._is_usable = args.feature_cache_gb > 0 and zero_stage(args) < 3
         self._kept: dict[int, Tensor] = {}
-        self._suits_training: bool | None = None
+        self._was_tried = False
 
     def is_usable(self) -> bool:
         """No longer once the tower has been seen to train. A callback may thaw it."""
@@ -60,11 +60,9 @@ class FeatureCache:
 
         That is so with a first pass or a measurement, or if the next epoch `repeats` the pixels.
         """
-        if not self.is_usable() or not (repeats or has_extra_pass):
-            return
-        if self._suits_training is None:
-            self._suits_training = self._is_same_in_training(batches[0]["pixel_values"][:1])
-        for batch in batches if self._suits_training else ():
+        if self.is_usable() and not self._was_tried:
+            self._is_usable, self._was_tried = self._is_same_in_training(batches[0]["pixel_values"][:1]), True
+        for batch in batches if self._is_usable and (repeats or has_extra_pass) else ():
             states = (self.states if repeats else self._encode)(batch["pixel_values"])
             batch["image_states"] = states if len(batches) == 1 else states.cpu()
 

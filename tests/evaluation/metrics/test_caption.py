@@ -142,7 +142,7 @@ def test_a_metric_forgets_what_it_has_computed():
 
 
 def test_the_scores_import_neither_evaluate_nor_datasets():
-    script = "import sys, hf_multiloss.evaluation.caption_scores; print(*sys.modules)"
+    script = "import sys, hf_multiloss.evaluation.metrics.caption; print(*sys.modules)"
     modules = subprocess.check_output(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[3], text=True
     )

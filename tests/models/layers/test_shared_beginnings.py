@@ -1,19 +1,15 @@
-"""Shared beginnings and folded cross-attention save arithmetic, and change no result."""
+"""Decoding common beginnings once saves arithmetic, and changes no result."""
 
 import random
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import BlipForConditionalGeneration
 
-from hf_multiloss import ImageTextCollator, LanguageModelingLoss, MatchingLoss
+from hf_multiloss import ImageTextCollator, LanguageModelingLoss
 from hf_multiloss.experiment.demo.scenes import WORDS
-from hf_multiloss.models.layers import folding
 from tests.benchmarks.stock import as_stock, captioning_loss
-from tests.tiny import gradients, questions, records, shaken, tiny
-
-NEVER, ALWAYS = 0, 1000  # as the folding share
+from tests.tiny import gradients, records, shaken, tiny
 
 
 def alike(seed):
@@ -37,17 +33,15 @@ def rows_through(module):
     return rows
 
 
-@pytest.mark.parametrize("share", [NEVER, ALWAYS])
 @pytest.mark.parametrize("seed", range(6))
-def test_the_loss_and_every_gradient_are_stocks(seed, share, monkeypatch):
-    monkeypatch.setattr(folding, "FOLDING_SHARE", share)
+def test_the_loss_and_every_gradient_are_stocks(seed):
     model, processor = with_loss(LanguageModelingLoss(), seed=seed)
     stock, batch = as_stock(BlipForConditionalGeneration, model), ImageTextCollator(processor)(alike(seed))
     projected = rows_through(model.text_decoder.bert.layers[0].crossattention.self["key"])
 
     mine, theirs = model(**batch).loss, captioning_loss(stock, batch)["lm"]
 
-    assert len(projected) == (share == NEVER)
+    assert len(projected) == 1
     torch.testing.assert_close(mine, theirs, rtol=1e-5, atol=0)
     (mine + theirs).backward()
     for name, expected in gradients(stock).items():
@@ -72,45 +66,13 @@ def test_each_beginning_of_an_images_captions_is_computed_once(seed, prompt):
     torch.testing.assert_close(together, (torch.stack(alone) * targets).sum() / targets.sum())
 
 
-@pytest.mark.parametrize("task", ["vqa", "retrieval"])
-def test_folding_in_the_encoder_gives_the_gradient_of_projecting(task, monkeypatch):
-    loss, data = (LanguageModelingLoss(), questions(4)) if task == "vqa" else (MatchingLoss(), records(4))
-    model, processor = with_loss(loss, task)
-    batch, found = ImageTextCollator(processor)(data), []
-    projected = rows_through(model.text_encoder.layers[0].crossattention.self["value"])
-    for share in (NEVER, ALWAYS):
-        monkeypatch.setattr(folding, "FOLDING_SHARE", share)
-        model.zero_grad()
-        torch.manual_seed(0)
-        model(**batch).loss.backward()
-        found.append(gradients(model))
-
-    assert len(projected) == 1
-    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
-
-
-@pytest.mark.parametrize("obstacle", ["key", "value", "dropout"])
-def test_folding_bypasses_no_adapter_and_no_dropout(obstacle, monkeypatch):
-    model, processor = with_loss(LanguageModelingLoss(), dropout=0.3 * (obstacle == "dropout"))
-    if obstacle != "dropout":
-        model = get_peft_model(model, LoraConfig(target_modules=[obstacle], init_lora_weights=False))
-    batch, found = ImageTextCollator(processor)(records(3)), []
-    for share in (NEVER, ALWAYS):
-        monkeypatch.setattr(folding, "FOLDING_SHARE", share)
-        torch.manual_seed(0)
-        found.append(model(**batch).loss)
-
-    assert torch.equal(*found)
-
-
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_folding_in_half_precision_is_near_projecting_in_fp32(dtype, checkpointing, monkeypatch):
+def test_the_gradient_in_half_precision_is_near_that_in_fp32(dtype, checkpointing):
     model, processor = with_loss(LanguageModelingLoss())
     batch, found = ImageTextCollator(processor)(records(4)), []
-    for share in (NEVER, ALWAYS):
-        monkeypatch.setattr(folding, "FOLDING_SHARE", share)
-        with torch.autocast("cpu", dtype, enabled=share == ALWAYS):
+    for is_half in (False, True):
+        with torch.autocast("cpu", dtype, enabled=is_half):
             loss = model.train()(**batch).loss
         loss.backward()
         found.append(torch.cat([one.flatten() for one in gradients(model).values()]))

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from hf_multiloss.experiment.demo.scenes import WORDS
-from tests.tiny import records, tiny, trainer_for
+from tests.tiny import records, trainer_for
 
 graphs = []
 
@@ -27,14 +26,3 @@ def test_compiled_layers_train_alike_in_six_whole_graphs_for_all_text_lengths(tm
     assert logs[1] == pytest.approx(logs[0], rel=1e-3)
     # Vision, the decoder, and the encoder's layers and last layer, with and without an image.
     assert len(graphs) == 6
-
-
-def test_folding_compiles_whole_and_adds_one_graph(tmp_path):
-    torch.compiler.reset()
-    graphs.clear()
-    data = [one | {"captions": [" ".join(WORDS[:1] * (n + 2))]} for n, one in enumerate(records(20))]
-    options = {"per_device_train_batch_size": 2, "max_steps": 10, "loss_weights": "lm=1"}
-
-    trainer_for(tmp_path, data, start=tiny(width=128), torch_compile_backend="counting", **options).train()
-
-    assert sorted("einsum" in graph.code for graph in graphs) == [False, False, True]

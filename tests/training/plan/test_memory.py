@@ -3,9 +3,8 @@ import re
 import pytest
 import torch
 
-from hf_multiloss import ImageTextCollator, InputError, MatchingLoss
+from hf_multiloss import ImageTextCollator, InputError
 from hf_multiloss.experiment.demo.scenes import WORDS
-from hf_multiloss.models.layers import folding
 from hf_multiloss.training.hardware.device import GIB
 from hf_multiloss.training.plan import memory as planning
 from hf_multiloss.training.plan.memory import PeakMemory, activation_bytes, state_bytes
@@ -89,18 +88,3 @@ def test_the_trial_covers_distinct_texts_when_the_longest_ones_repeat(tmp_path, 
         activation_bytes(trainer.model, collate(one), "no", False) for one in (repeated, distinct)
     )
     assert light < heavy <= peaks[0]
-
-
-def test_the_trial_does_not_count_on_folding_and_leaves_it_on(monkeypatch):
-    model, processor = tiny()
-    model.set_losses({"itm": MatchingLoss()})
-    batch, peaks, projected = ImageTextCollator(processor)(records(3)), set(), []
-    for share in (0, 1000):
-        monkeypatch.setattr(folding, "FOLDING_SHARE", share)
-        peaks.add(activation_bytes(model, batch, "no", False))
-    keys = model.text_encoder.layers[0].crossattention.self["key"]
-    keys.register_forward_hook(lambda *_: projected.append(1))
-
-    model(**batch)
-
-    assert (len(peaks), projected) == (1, [])

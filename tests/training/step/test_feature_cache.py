@@ -34,7 +34,7 @@ TRIAL = 2  # of whether training mode changes the tower
     ("options", "without", "with_reuse"),
     [
         ({}, 3 * 12, 12 + TRIAL),
-        ({"augment": True}, 3 * 12, 3 * 8 + 4),
+        ({"augment": True}, 3 * 12, 3 * 8 + 4 + TRIAL),
         ({"augment": True, **ACCUMULATING}, 3 * (2 * 8 + 4), 3 * 8 + 4 + TRIAL),
         ({"monitor_steps": 1, "use_peft": True}, 3 * (2 * 8 + 4), 12 + TRIAL),
         ({"monitor_steps": 1, "augment": True}, 3 * (2 * 8 + 4), 3 * 8 + 4 + TRIAL),
