@@ -3,11 +3,14 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from hf_multiloss.common.errors import InputError, exit_on_input_error
+from hf_multiloss.common.errors import InputError, counted, exit_on_input_error, listing
+from hf_multiloss.common.run_files import REPORT
+from hf_multiloss.data.bad_records import FIX_OR_SKIP
+from hf_multiloss.data.lengths import WITHOUT_A_MODEL
 from hf_multiloss.data.options import DataOptions, options_in
 
 
@@ -17,9 +20,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    about = "caption, question, search, match or classify images"
-    predict = commands.add_parser("predict", help=about, description=f"{about.capitalize()}.")
-    predict.set_defaults(run=_predict)
+    def command(name: str, run: Callable[..., None], about: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+        added.set_defaults(run=run)
+        return added
+
+    predict = command("predict", _predict, "caption, question, search, match or classify images")
     predict.add_argument("model", metavar="MODEL", help="a run's folder, or a Hub name")
     predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files, or folders to search")
     predict.add_argument("--format", choices=["text", "jsonl"], default="text")
@@ -42,9 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     saved.add_argument("--max_new_tokens", type=int)
     saved.add_argument("--repetition_penalty", type=float)
 
-    about = "list all that is wrong with a dataset"
-    check = commands.add_parser("check", help=about, description=f"{about.capitalize()}.")
-    check.set_defaults(run=_check)
+    check = command("check", _check, "list all that is wrong with a dataset")
     check.add_argument("data", metavar="DATA", help="an annotation file, a folder or a Hub name")
     check.add_argument(
         "--model_name_or_path", "--model", help="count tokens with its tokenizer; no weights are loaded"
@@ -53,15 +57,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for option in fields(DataOptions):
         check.add_argument(f"--{option.name}", help=option.metadata["help"])
 
-    about = "write an HTML report of a run, finished or not, or compare several"
-    report = commands.add_parser("report", help=about, description=f"W{about[1:]}.")
-    report.set_defaults(run=_report)
+    report = command("report", _report, "write an HTML report of a run, finished or not, or compare several")
     report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
     report.add_argument("--output", metavar="FILE", help="by default RUN/report.html, or comparison.html")
 
-    about = "turn a .pth checkpoint of the BLIP authors' code into a model folder"
-    convert = commands.add_parser("convert", help=about, description=f"T{about[1:]}.")
-    convert.set_defaults(run=_convert)
+    convert = command(
+        "convert", _convert, "turn a .pth checkpoint of the BLIP authors' code into a model folder"
+    )
     convert.add_argument("file", metavar="FILE", help="of pre-training, captioning, retrieval or VQA")
     convert.add_argument("output_dir", metavar="OUTPUT_DIR", help="a new or empty folder")
     convert.add_argument("--tokenizer", help="a folder or a Hub name; by default bert-base-uncased")
@@ -75,10 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _check(options: argparse.Namespace) -> None:
-    from hf_multiloss.common.errors import counted, listing
-    from hf_multiloss.data.bad_records import FIX_OR_SKIP
     from hf_multiloss.data.check import check, collecting_notices, probe_images
-    from hf_multiloss.data.lengths import WITHOUT_A_MODEL
     from hf_multiloss.data.load import read_source
 
     with collecting_notices() as notices:
@@ -111,7 +110,6 @@ def _convert(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from hf_multiloss.common.run_files import REPORT
     from hf_multiloss.reporting.report import write_report_or_raise
 
     runs = [Path(run) for run in options.runs]

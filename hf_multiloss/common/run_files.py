@@ -7,7 +7,8 @@ from typing import Any
 from hf_multiloss.common.errors import InputError
 
 LOGS, METRICS, PREDICTIONS = "trainer_state.json", "all_results.json", "predictions.jsonl"
-REPORT, THUMBNAILS = "report.html", "thumbnails.json"
+RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS)
+REPORT, THUMBNAILS = OF_THE_REPORT = "report.html", "thumbnails.json"
 FACTS, RUN_STATE = "multiloss_run.json", "loss_state.safetensors"  # in a checkpoint that can resume
 UPLOADING = "_uploading"
 

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
@@ -22,16 +22,18 @@ from hf_multiloss.data.sources.annotation_files import (
     dataset_root,
     read_annotations,
 )
-from hf_multiloss.data.sources.containers import open_hub, open_parquet, open_saved
-from hf_multiloss.data.sources.image_files import read_files
-from hf_multiloss.data.sources.plain_folders import read_plain_folder
-from hf_multiloss.data.sources.stored_images import (
+from hf_multiloss.data.sources.datasets import (
     columns_of,
     holds_images,
+    open_hub,
+    open_parquet,
+    open_saved,
     read_stored,
     rows_of,
     split_of_part,
 )
+from hf_multiloss.data.sources.image_files import read_files
+from hf_multiloss.data.sources.plain_folders import read_plain_folder
 from hf_multiloss.data.sources.streams import features_of, stream_splits
 from hf_multiloss.data.sources.webdataset import SUFFIXES, open_shards
 
@@ -78,14 +80,8 @@ def load_image_text(
     return data
 
 
-@overload
-def read_source(source: Source, options: DataOptions) -> Reading: ...
-@overload
-def read_source(source: Source, options: DataOptions, streaming: bool) -> Reading | IterableDatasetDict: ...
-def read_source(
-    source: Source, options: DataOptions, streaming: bool = False
-) -> Reading | IterableDatasetDict:
-    """Gives streams if `streaming` and the source can be streamed."""
+def read_source(source: Source, options: DataOptions, streaming: bool = False) -> Any:
+    """Gives a `Reading`, or streams if `streaming` and the source can be streamed."""
     # The source: a place on the disk, or a name on the Hub.
     place = _locate(source)
     # Its format: tables that `datasets` reads, or files of ours, which their layout turns into rows.

@@ -19,7 +19,7 @@ from hf_multiloss.data.records import captions_of, questions_of
 from hf_multiloss.data.sources.streams import hold_out_start, start_of
 from hf_multiloss.data.splits import MAX_HELD_OUT, hold_out, sample
 from hf_multiloss.experiment.demo import scenes
-from hf_multiloss.experiment.demo.settings import DEMO_FOLDER, DEMO_SCENES
+from hf_multiloss.experiment.demo.scenes import DEMO_FOLDER, DEMO_SCENES
 from hf_multiloss.experiment.flags import RecipeArguments
 from hf_multiloss.models.backbones import DEFAULT_TEXT
 from hf_multiloss.models.text_limits import open_text_limits

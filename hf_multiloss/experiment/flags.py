@@ -12,7 +12,7 @@ from transformers import HfArgumentParser
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.formats.text import read_candidates
 from hf_multiloss.data.options import DataOptions
-from hf_multiloss.experiment.demo.settings import DEMO_TRAINING
+from hf_multiloss.experiment.demo.scenes import DEMO_TRAINING
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.tasks import CAPTION, Task, task_called
 from hf_multiloss.training.arguments.arguments import MultiLossArguments, flag

@@ -12,8 +12,8 @@ from hf_multiloss.data.records import Records, questions_of, without_images
 from hf_multiloss.experiment.data import DemoSplits
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.reporting import scores
+from hf_multiloss.reporting.gallery import keep_thumbnails
 from hf_multiloss.reporting.report import sparing_the_run, write_report
-from hf_multiloss.reporting.thumbnails import keep_thumbnails
 from hf_multiloss.training.checkpoints.run_folder import explaining_failed_writes
 from hf_multiloss.training.plan.records import evaluation_records
 from hf_multiloss.training.trainer import MultiLossTrainer

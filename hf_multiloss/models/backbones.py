@@ -129,7 +129,7 @@ def measure_widths(vision: Any, text: Any, use_pooler: bool, side: Any = None) -
 
 
 def _remove_randomness(config: Any) -> None:
-    """Dropout and its kin would make the result depend on the layout."""
+    """Dropout and its kin would make the result depend on the set-up."""
     for name, value in config.to_dict().items():
         if re.search("dropout|pdrop|drop_path|drop_connect|drop_rate|layerdrop|mask_ratio", name):
             if isinstance(value, float):

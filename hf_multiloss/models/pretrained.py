@@ -57,8 +57,11 @@ def check_nothing_is_missing(name: str | os.PathLike, missing: Collection[str]) 
 def load_processor(name: str | os.PathLike) -> Any:
     with opening("processor", name):
         processor = AutoProcessor.from_pretrained(name)
-    if not hasattr(processor, "image_processor") or processor.tokenizer.vocab_size <= len(
-        processor.tokenizer.all_special_ids
-    ):
-        raise InputError(f'"{name}" lacks its tokenizer or image processor. Save the processor there too.')
+    check_tokenizer(name, processor.tokenizer if hasattr(processor, "image_processor") else None)
     return processor
+
+
+def check_tokenizer(name: str | os.PathLike, tokenizer: Any) -> None:
+    """Without its files, `transformers` makes one that knows only the special tokens."""
+    if tokenizer is None or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise InputError(f'"{name}" lacks its tokenizer or image processor. Save the processor there too.')

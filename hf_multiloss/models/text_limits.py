@@ -6,10 +6,9 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.batches.ids import tokenize
 from hf_multiloss.data.lengths import TextLimits
-from hf_multiloss.models.pretrained import opening
+from hf_multiloss.models.pretrained import check_tokenizer, opening
 from hf_multiloss.models.vocabulary import can_be_extended
 
 
@@ -22,8 +21,7 @@ def open_text_limits(name: str, prompt: str | None = None, extend_vocabulary: bo
     with opening("tokenizer", name):
         config = PreTrainedConfig.get_config_dict(name)[0]
         tokenizer = AutoTokenizer.from_pretrained(name)
-    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-        raise InputError(f'"{name}" lacks its tokenizer. Save the processor there too.')
+    check_tokenizer(name, tokenizer)
     positions = config.get("text_config", config).get("max_position_embeddings", tokenizer.model_max_length)
     prompt = config.get("multiloss", {}).get("prompt") if prompt is None else prompt
     return _limits(tokenizer, positions, prompt, extend_vocabulary and can_be_extended(tokenizer))

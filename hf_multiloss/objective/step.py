@@ -25,7 +25,7 @@ class Pair(NamedTuple):
 class Step:
     """The ids and tokens of all the step's image-text pairs, over all micro-batches and processes.
 
-    Pairs are numbered in the order of the step's records, which no layout changes. The micro-batches are
+    Pairs are numbered in the order of the step's records, which no set-up changes. The micro-batches are
     numbered in that order too, and that number is called a slot. Tables of ids stay on the CPU.
 
     Args:

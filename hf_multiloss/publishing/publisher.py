@@ -12,17 +12,8 @@ from hf_multiloss.models.pretrained import hub_name
 from hf_multiloss.publishing.repository import Repository, licence_of
 from hf_multiloss.publishing.uploads import CheckpointUploads
 
-CARD_OPTIONS = (
-    "language",
-    "license",
-    "tags",
-    "model_name",
-    "finetuned_from",
-    "tasks",
-    "dataset_tags",
-    "dataset",
-    "dataset_args",
-)
+METADATA = ("language", "license", "model_name")
+CARD_OPTIONS = (*METADATA, "tags", "finetuned_from", "tasks", "dataset_tags", "dataset", "dataset_args")
 
 # Only these go on the card. Others may hold a path or a secret.
 PUBLIC_ARGUMENTS = (
@@ -41,7 +32,7 @@ PUBLIC_ARGUMENTS = (
 
 
 class Outcome(NamedTuple):
-    """What the card says of the run."""
+    """What the card says of the run. The scores have the prefixes `before_`, `eval_` and `test_`."""
 
     settings: Mapping[str, Any]
     scores: Mapping[str, float]
@@ -126,7 +117,7 @@ class Publisher:
             **{name: getattr(args, name) for name in PUBLIC_ARGUMENTS},
             **{name: version(name) for name in ("transformers", "torch")},
         }
-        extra = {name: options.get(name) for name in ("language", "license", "model_name")}
+        extra = {name: options.get(name) for name in METADATA}
         extra["tags"] = _listed(options.get("tags"))
         extra["pipeline_tag"] = next(iter(_listed(options.get("tasks"))), None)
         folder.mkdir(parents=True, exist_ok=True)

@@ -10,8 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hf_multiloss.common.dominance import DOMINANT_RATIO
 from hf_multiloss.reporting import charts, scores
-from hf_multiloss.reporting.balance import Balance, final_balance
-from hf_multiloss.reporting.findings import Finding, diagnose
+from hf_multiloss.reporting.findings import Balance, Finding, diagnose, final_balance
 from hf_multiloss.reporting.gallery import galleries
 from hf_multiloss.reporting.plots import Chart, draw
 from hf_multiloss.reporting.runs import Run

@@ -10,11 +10,12 @@ import torch
 from peft import LoraConfig
 from torch import nn
 from transformers import Trainer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_multiloss.common.private_names import require_names
 from hf_multiloss.common.run_files import REPORT
-from hf_multiloss.data.batches.streams import is_stream
+from hf_multiloss.data.batches.samplers import is_stream
 from hf_multiloss.data.records import Records
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.models.text_limits import limits_of
@@ -25,19 +26,23 @@ from hf_multiloss.training.arguments.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.unsupported import refuse_flags_of_other_tasks
 from hf_multiloss.training.checkpoints.store import CheckpointStore
 from hf_multiloss.training.hardware import zero
-from hf_multiloss.training.hardware.compiling import compile_layers
-from hf_multiloss.training.hardware.device import autocast, use_cpu_threads
+from hf_multiloss.training.hardware.device import autocast, compile_layers, use_cpu_threads
 from hf_multiloss.training.hardware.model_handle import ModelHandle
-from hf_multiloss.training.plan.model import attach_losses, choose_what_trains, fit_to_texts, make_collator
+from hf_multiloss.training.plan.model import (
+    attach_losses,
+    choose_task,
+    choose_what_trains,
+    fit_to_texts,
+    make_collator,
+)
 from hf_multiloss.training.plan.optimizer import check_optimizer, parameter_groups
 from hf_multiloss.training.plan.plan import RunPlan, check_arguments
 from hf_multiloss.training.plan.records import RunData, evaluation_records
-from hf_multiloss.training.plan.task import choose_task
 from hf_multiloss.training.step.bad_records import BrokenRecords, CarefulCollator
 from hf_multiloss.training.step.guard import StepGuard
-from hf_multiloss.training.step.loader import StepLoader, stream_sampler, training_sampler
+from hf_multiloss.training.step.loader import StepLoader, training_sampler
 from hf_multiloss.training.step.runner import StepRunner
-from hf_multiloss.training.validation.validator import Occasion, Validator
+from hf_multiloss.training.validator import Occasion, Validator
 from hf_multiloss.training.weights.loss_weights import WarnOfFindings
 
 # `Trainer` has no public hook for writing or reading a checkpoint.
@@ -111,7 +116,7 @@ class MultiLossTrainer(Trainer):
             require_names(self, "model_accepts_loss_kwargs")
         self.model_accepts_loss_kwargs = True
         if self.is_deepspeed_enabled:
-            zero.load_models_whole()
+            unset_hf_deepspeed_config()  # or a best or resumed checkpoint would be loaded sharded
             handle.trained.forward = autocast(args.device, args.precision)(handle.trained.forward)
             self.add_callback(zero.AdjustEngine)
         self._guard = StepGuard(self.accelerator, lambda: self._runner.step.losses)
@@ -150,11 +155,10 @@ class MultiLossTrainer(Trainer):
 
     def get_train_dataloader(self) -> StepLoader:
         records: Any = self._data.records if is_stream(self.train_dataset) else self.train_dataset
-        sampler = stream_sampler if is_stream(self.train_dataset) else training_sampler
         collate = CarefulCollator.of(
             self.data_collator, self._model.plain, self.processing_class, records, keeps_places=False
         )
-        return StepLoader(records, sampler(self.train_dataset, self.args), collate, self.args)
+        return StepLoader(records, training_sampler(self.train_dataset, self.args), collate, self.args)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:

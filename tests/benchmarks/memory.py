@@ -34,7 +34,7 @@ def main():
         for trains in ("all", "LoRA"):
             if trains == "LoRA":
                 add_adapter(model, LoraConfig(r=16))
-            states = [state_bytes(model, *layout) for layout in [(), *ZERO.values()]]
+            states = [state_bytes(model, *set_up) for set_up in [(), *ZERO.values()]]
             for precision in ["no", options.half] if trains == "all" else [options.half]:
                 for checkpointing in (False, True):
                     activations = activation_bytes(model, batch, precision, checkpointing)

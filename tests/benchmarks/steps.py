@@ -9,7 +9,7 @@ from accelerate.utils import send_to_device
 from transformers import BlipForConditionalGeneration
 
 from hf_multiloss.models.layers import linear
-from hf_multiloss.training.hardware.compiling import compile_layers
+from hf_multiloss.training.hardware.device import compile_layers
 from tests.benchmarks.arithmetic import best_rate, with_operations
 from tests.benchmarks.full_size import caption_batch, full_size_blip
 from tests.benchmarks.stock import StockBaseline, as_stock, captioning_loss, with_the_same_negatives

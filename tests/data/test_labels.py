@@ -7,7 +7,7 @@ from datasets import Dataset
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.labels import add_labels
 from hf_multiloss.data.load import load_image_text
-from hf_multiloss.training.plan.classes import find_classes
+from hf_multiloss.training.plan.records import find_classes
 from tests.data.reading import by_image, read
 
 

@@ -169,7 +169,7 @@ def test_the_command_needs_no_torch_and_only_drawing_needs_matplotlib(tmp_path):
     script = """
 import sys
 from hf_multiloss import cli
-from hf_multiloss.reporting import report, scores, thumbnails
+from hf_multiloss.reporting import gallery, report, scores
 assert not {"matplotlib", "jinja2"} & set(sys.modules)
 cli.main()
 assert not {"torch", "transformers", "datasets", "matplotlib.pyplot"} & set(sys.modules)

@@ -1,13 +1,18 @@
-"""Which records each process sees when. A step's records depend on the seed, not on the layout."""
+"""Which records each process sees when. A step's records depend on the seed, not on the set-up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import count, islice
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.data.records import Record, Records
+
+RECORDS_TO_PLAN_WITH = 2000
 
 
 class Draw(NamedTuple):
@@ -78,3 +83,59 @@ class StepSampler:
     def _draw(self, record: int) -> Draw:
         seed = None if self.seed is None else stable_key(self.seed, "augmentation", self.epoch, record)
         return Draw(record, seed)
+
+
+def is_stream(records: Any) -> bool:
+    return isinstance(records, Iterable) and not hasattr(records, "__len__")
+
+
+def start_of(stream: Iterable[Record]) -> list[Record]:
+    """What stands for the stream when the task, classes, vocabulary and memory are settled."""
+    if isinstance(stream, Iterator):
+        raise InputError(
+            "The training data can be read only once. Give a stream that can start again, such as "
+            "`datasets.IterableDataset.from_generator(function)`."
+        )
+    return list(map(_with_small_image, islice(_one_pass(stream, 0), RECORDS_TO_PLAN_WITH)))
+
+
+@dataclass
+class StreamSampler:
+    """Yields one process's micro-batches for a whole run. A stream that ends starts again.
+
+    Every process reads the whole stream, so that a step's records do not depend on the set-up. Only its own
+    share is decoded, by its workers, and on resuming nothing that is passed over is.
+    """
+
+    stream: Iterable[Record]
+    rounds: int
+    batch_size: int
+    process: int
+    processes: int
+    seed: int
+
+    def __len__(self) -> int:
+        return self.rounds
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        numbered = enumerate(record for epoch in count() for record in _one_pass(self.stream, epoch))
+        start = self.process * self.batch_size
+        for _ in range(self.rounds):
+            mine = list(islice(numbered, self.batch_size * self.processes))[start : start + self.batch_size]
+            yield [Draw(record, stable_key(self.seed, "augmentation", number)) for number, record in mine]
+
+
+def _with_small_image(record: Record) -> Record:
+    """Planning needs no pixels, and thousands of decoded photographs would fill the memory."""
+    has_pixels = isinstance(record.get("image"), Image.Image | dict)
+    return {**record, "image": Image.new("RGB", (8, 8))} if has_pixels else record
+
+
+def _one_pass(stream: Iterable[Record], epoch: int) -> Iterator[Record]:
+    if hasattr(stream, "set_epoch"):
+        stream.set_epoch(epoch)
+    records = iter(stream)
+    if (first := next(records, None)) is None:
+        raise InputError("The training data has no records.")
+    yield first
+    yield from records

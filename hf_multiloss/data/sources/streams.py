@@ -14,7 +14,7 @@ from hf_multiloss.data.images import content_id
 from hf_multiloss.data.layouts.columns import Columns
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.rows import PLACES
-from hf_multiloss.data.sources.stored_images import NO_IMAGE, columns_of, read_row, split_of_part
+from hf_multiloss.data.sources.datasets import NO_IMAGE, columns_of, read_row, split_of_part
 from hf_multiloss.data.splits import HELD_OUT_SHARE, SPLITS, split_called
 
 

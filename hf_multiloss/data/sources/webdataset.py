@@ -21,7 +21,7 @@ from hf_multiloss.data.cells import LONE_SURROGATE
 from hf_multiloss.data.formats.text import decode, parse_json, text_lines
 from hf_multiloss.data.images import IMAGE_SUFFIXES
 from hf_multiloss.data.rows import FAULT
-from hf_multiloss.data.sources.containers import by_split
+from hf_multiloss.data.sources.datasets import by_split
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 ROWS_THAT_GIVE_COLUMNS = 100

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from tqdm import tqdm
 from transformers import TrainingArguments
 
@@ -36,10 +37,8 @@ LEFT_OPEN = (
     "metric_for_best_model",
     "greater_is_better",
 )
+BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 POSITIVE = (
-    "per_device_train_batch_size",
-    "per_device_eval_batch_size",
-    "gradient_accumulation_steps",
     "cpu_threads",
     "lora_r",
     "lora_alpha",
@@ -47,6 +46,8 @@ POSITIVE = (
     "memory_limit_gb",
     "normalize_scale",
 )
+RATES = ("learning_rate", "vision_learning_rate", "head_learning_rate")
+NOT_NEGATIVE = (*RATES, "head_warmup_steps", "rerank_top_k", "monitor_steps", "feature_cache_gb")
 
 
 def flag(default: Any, help: str) -> Any:
@@ -142,6 +143,7 @@ class MultiLossArguments(TrainingArguments):
     logging_steps: float = flag(10, "Steps between log lines.")
     logging_first_step: bool = flag(True, "Log the first step too.")
     logging_nan_inf_filter: bool = flag(False, "Hide non-finite losses from the logs.")
+    ddp_find_unused_parameters: bool | None = flag(True, "A checkpoint may hold parts that no loss uses.")
     do_train: bool = flag(True, "Always on.")
     remove_unused_columns: bool = flag(False, "Always off: the collator reads whole records.")
 
@@ -155,7 +157,7 @@ class MultiLossArguments(TrainingArguments):
 
         launcher = os.environ.get("ACCELERATE_MIXED_PRECISION")
         self.precision = choose_precision(self.fp16, self.bf16, launcher, self.use_cpu)
-        if sharded := bool(self.deepspeed) or zero.launcher_wants_deepspeed():
+        if sharded := bool(self.deepspeed) or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
             zero.prepare_process(self.deepspeed)
         self._set_up_base_class("no" if sharded else self.precision)
         if sharded:
@@ -233,18 +235,10 @@ class MultiLossArguments(TrainingArguments):
             raise InputError(
                 "--normalize_loss would undo the scale that --loss_balancing uncertainty learns. Give one."
             )
-        for name in POSITIVE:
+        for name in BATCH_SIZES + POSITIVE:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"--{name} is {value}. Give a positive number.")
-        for name in (
-            "learning_rate",
-            "vision_learning_rate",
-            "head_learning_rate",
-            "head_warmup_steps",
-            "rerank_top_k",
-            "monitor_steps",
-            "feature_cache_gb",
-        ):
+        for name in NOT_NEGATIVE:
             if not (getattr(self, name) or 0) >= 0:
                 raise InputError(f"--{name} is {getattr(self, name)}. It cannot be negative.")
 

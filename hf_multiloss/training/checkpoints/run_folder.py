@@ -7,19 +7,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from hf_multiloss.common.errors import InputError, TrainingStopped
-from hf_multiloss.common.run_files import (
-    FACTS,
-    LOGS,
-    METRICS,
-    PREDICTIONS,
-    REPORT,
-    THUMBNAILS,
-    UPLOADING,
-    checkpoints,
-)
+from hf_multiloss.common.run_files import FACTS, LOGS, OF_THE_REPORT, RESULTS, UPLOADING, checkpoints
 from hf_multiloss.common.staging import remove
-
-RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS)
 
 
 def claim(folder: Path, resume: str | bool | None, overwrite: bool) -> Path | None:
@@ -49,7 +38,7 @@ def clear(folder: Path) -> None:
     """Removes an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
     for checkpoint in [*checkpoints(folder), *folder.glob(f"{UPLOADING}-*")]:
         remove(checkpoint)
-    for name in (*RESULTS, REPORT, THUMBNAILS):
+    for name in RESULTS + OF_THE_REPORT:
         (folder / name).unlink(missing_ok=True)
 
 

@@ -1,11 +1,16 @@
-"""Defaults that depend on the machine."""
+"""What depends on the machine: precision, free memory, threads and the compiler."""
 
 import os
+from typing import Any
 
 import psutil
 import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_multiloss.common.errors import InputError
+
+MOST_GRAPHS = 32  # a step calls layers in six ways, and a first pass in three more
 
 GIB = 2**30
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -57,3 +62,16 @@ def use_cpu_threads(threads: int | None) -> None:
     )
     if threads or limited_by_launcher:
         torch.set_num_threads(threads or cores_per_process())
+
+
+def compile_layers(model: nn.Module, **options: Any) -> None:
+    """In place. Only the layers, since the shapes around them depend on values. It sets the compiler up."""
+    from torch._dynamo import config
+    from torch.fx.experimental import _config as shapes
+
+    config.recompile_limit = max(config.recompile_limit, MOST_GRAPHS)
+    config.optimize_ddp = False  # it cuts a graph at DDP's buckets, and ours are single layers
+    shapes.use_duck_shape = False  # or two lengths that happen to be equal would have to stay so
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.compile(dynamic=True, **options)

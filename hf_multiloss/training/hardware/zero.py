@@ -17,10 +17,6 @@ from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.private_names import require_names
 
 
-def launcher_wants_deepspeed() -> bool:
-    return parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
-
-
 def prepare_process(config: Any) -> None:
     if not is_deepspeed_available():
         raise InputError("DeepSpeed is not installed. Run pip install deepspeed.")
@@ -60,7 +56,7 @@ def check_config(args: Any) -> None:
             warnings.warn(f'The DeepSpeed config\'s "{name}" is not used: the flags set it.', stacklevel=2)
     if hasattr(args, "hf_deepspeed_config"):
         args.hf_deepspeed_config.mismatches.clear()  # all settled above
-    load_models_whole()
+    unset_hf_deepspeed_config()  # or `from_pretrained` would shard at once, before we build the parts
 
 
 def complete_config(args: Any) -> None:
@@ -68,11 +64,6 @@ def complete_config(args: Any) -> None:
     config.update(_settings_from_flags(args))
     # torch's fused AdamW runs on the CPU too, and needs no compiler.
     config.setdefault("zero_force_ds_cpu_optimizer", False)
-
-
-def load_models_whole() -> None:
-    """Keeps `from_pretrained` from sharding at once: parts are built from the loaded weights afterwards."""
-    unset_hf_deepspeed_config()
 
 
 def zero_stage(args: Any) -> int:

@@ -1,9 +1,15 @@
-"""Each task's set of losses, and the weights given on the command line."""
+"""A run's losses: a preset with its options and additions, or the user's own, weighed by the flags."""
 
+import inspect
+import json
+import pkgutil
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
+import hf_multiloss
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.losses.classification import ClassificationLoss
 from hf_multiloss.losses.contrastive import ContrastiveLoss
@@ -14,7 +20,8 @@ from hf_multiloss.models.dual_encoder import NO_FUSION
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.tasks import Task, task_called
 from hf_multiloss.training.arguments.weight_syntax import parse_weights
-from hf_multiloss.training.plan.loss_options import make_loss, read_options
+
+EXAMPLE = "losses: {itc: {temperature: 0.05}, mine: {class: my_module.MyLoss, weight: 0.2}}"
 
 ITC_FLAGS = ("direction", "label_smoothing", "momentum", "queue_size", "alpha", "alpha_warmup_steps")
 
@@ -71,3 +78,55 @@ def _preset(task: Task, args: Any) -> dict[str, Loss]:
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def read_options(given: Any) -> dict[str, dict[str, Any]]:
+    """Each loss's options by its name, from a mapping or its JSON text."""
+    with suppress(ValueError):
+        given = json.loads(given) if isinstance(given, str) else given or {}
+    if not isinstance(given, Mapping) or not all(isinstance(one, Mapping) for one in given.values()):
+        raise InputError(f"--losses must give each loss's options by name. In YAML: {EXAMPLE}")
+    return {name: dict(options) for name, options in given.items()}
+
+
+def make_loss(name: str, kind: type[Loss] | None, options: Mapping[str, Any]) -> Loss:
+    """`options` may name another class under `class`."""
+    options = {key: _as_number(value) for key, value in options.items()}
+    if "class" in options:
+        kind = _find_class(name, str(options.pop("class")))
+    if kind is None:
+        raise InputError(f'The preset has no loss called "{name}". To add it, name its class: {EXAMPLE}')
+    try:
+        if "weight" in options:
+            options["weight"] = float(options["weight"])
+        return kind(**options)
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        known = ", ".join(inspect.signature(kind).parameters)
+        raise InputError(
+            f'The loss "{name}" cannot take {options} ({error}). Its options are {known}.'
+        ) from error
+
+
+def _as_number(value: Any) -> Any:
+    """YAML reads 1e-3 as text."""
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    return value
+
+
+def _find_class(name: str, path: str) -> type[Loss]:
+    sys.path.append("")  # a launched script has only its own folder there
+    try:
+        kind = pkgutil.resolve_name(path if "." in path else f"{hf_multiloss.__name__}:{path}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f'The loss "{name}": cannot import "{path}" ({error}). Write module.Class, with module.py in the '
+            "current folder or installed."
+        ) from error
+    finally:
+        sys.path.pop()
+    if not (isinstance(kind, type) and issubclass(kind, Loss)):
+        raise InputError(f'The loss "{name}": "{path}" is not a subclass of Loss.')
+    return kind

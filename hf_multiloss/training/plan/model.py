@@ -1,6 +1,6 @@
-"""Making the model, its processor and the collator fit the task and the data. The model changes in place."""
+"""Choosing the task, and fitting the model, its processor and the collator to it and to the data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from transformers import set_seed
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.batches.collator import ImageTextCollator
+from hf_multiloss.data.records import Records, kind_of, without_images
 from hf_multiloss.inference.captions import search_settings
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.models.dual_encoder import DualEncoder
@@ -16,12 +17,32 @@ from hf_multiloss.models.lora import add_adapter
 from hf_multiloss.models.text_limits import limits_of
 from hf_multiloss.models.vocabulary import extend_vocabulary, fit_first_token
 from hf_multiloss.objective.loss import Loss
-from hf_multiloss.tasks import SEARCH_FLAGS, Task
+from hf_multiloss.tasks import CAPTION, RETRIEVAL, SEARCH_FLAGS, VQA, Task, task_called
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.weight_syntax import check_scheduled
-from hf_multiloss.training.plan.classes import find_classes
 from hf_multiloss.training.plan.losses import choose_losses
-from hf_multiloss.training.plan.records import RunData
+from hf_multiloss.training.plan.records import RunData, find_classes
+
+
+def choose_task(
+    given: str | None, model: MultiLossModel, losses: str | Mapping[str, Loss] | None, sets: Sequence[Records]
+) -> Task:
+    """The one given, else the preset's, else the one that the records, the losses or the model suggest."""
+    name = given or (losses if isinstance(losses, str) else None)
+    named = task_called(name) if name else None
+    if model.task.stock_class is None:
+        return model.task
+    if named:
+        return named if named.stock_class else RETRIEVAL
+    first = next(without_images(sets[0])) if sets else None
+    if first and kind_of(first) == "questions":
+        return VQA
+    if model.task.answers and (first is None or first.get("questions")):
+        return VQA
+    if chosen := losses or model.losses.active:
+        parts = [getattr(loss, "parts", ()) for loss in dict(chosen).values()]  # type: ignore[arg-type]
+        return CAPTION if any("text_decoder" in needed for needed in parts) else RETRIEVAL
+    return CAPTION if model.task.writes else RETRIEVAL
 
 
 def make_collator(

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.evaluation.evaluators.base import Evaluator
-from hf_multiloss.evaluation.evaluators.choice import evaluator_for
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.tasks import Task
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
@@ -18,25 +17,21 @@ from hf_multiloss.training.plan.optimizer import Rates, choose_rates
 from hf_multiloss.training.plan.records import RunData
 from hf_multiloss.training.step.bad_records import CarefulCollator
 from hf_multiloss.training.step.loader import training_sampler
-
-
-class DdpOptions(NamedTuple):
-    ddp_find_unused_parameters: bool | None
-    ddp_broadcast_buffers: bool | None
+from hf_multiloss.training.validator import evaluator_for
 
 
 @dataclass(frozen=True)
 class RunPlan:
     """What the user gave, or else what suits the model, the data and the device.
 
-    The fields of `rates`, `cadence`, `micro_batches` and `ddp` have the names of the arguments they settle.
+    The fields of `rates`, `cadence` and `micro_batches` have the names of the arguments they settle.
     """
 
     task: Task
     rates: Rates
     cadence: Cadence
     micro_batches: MicroBatches
-    ddp: DdpOptions
+    has_buffers: bool
     facts: RunFacts
 
     @classmethod
@@ -71,14 +66,18 @@ class RunPlan:
             choose_rates(plain.task, args, model.has_adapter),
             cadence,
             micro_batches,
-            _ddp_options(plain, args),
+            bool(list(plain.buffers())),
             RunFacts.of(model.trained, processor, args, "a stream" if is_streamed else len(records or ())),
         )
 
     def applied_to(self, args: MultiLossArguments) -> MultiLossArguments:
         """A copy. The user's arguments stay as they are."""
-        parts = self.rates, self.cadence, self.micro_batches, self.ddp
-        return args.settled({name: value for part in parts for name, value in part._asdict().items()})
+        choices = self.rates._asdict() | self.cadence._asdict() | self.micro_batches._asdict()
+        if self.has_buffers and args.ddp_broadcast_buffers is None:
+            choices["ddp_broadcast_buffers"] = (
+                False  # it would overwrite a loss's state with that of process 0
+            )
+        return args.settled(choices)
 
 
 def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str, Any]) -> None:
@@ -103,10 +102,3 @@ def _metrics(evaluator: Evaluator, args: MultiLossArguments) -> list[str]:
     names += [] if args.prediction_loss_only else evaluator.metric_names()
     best = evaluator.best_metric()
     return sorted(names, key=lambda name: name != best)
-
-
-def _ddp_options(model: MultiLossModel, args: MultiLossArguments) -> DdpOptions:
-    find_unused, broadcast = args.ddp_find_unused_parameters, args.ddp_broadcast_buffers
-    if broadcast is None and list(model.buffers()):
-        broadcast = False  # it would overwrite a loss's state with that of process 0
-    return DdpOptions(find_unused is not False, broadcast)  # a checkpoint may hold parts that no loss uses

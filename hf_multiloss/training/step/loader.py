@@ -11,8 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.batches.samplers import DrawnRecords, StepSampler
-from hf_multiloss.data.batches.streams import StreamSampler
+from hf_multiloss.data.batches.samplers import DrawnRecords, StepSampler, StreamSampler, is_stream
 from hf_multiloss.data.records import Records
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
 
@@ -52,25 +51,14 @@ class StepLoader(DataLoader):
             yield list(islice(batches, rounds))
 
 
-def training_sampler(records: Any, args: MultiLossArguments) -> StepSampler:
-    step_size = args.records_per_step
-    count = len(records)
+def training_sampler(records: Any, args: MultiLossArguments) -> Any:
+    share = args.per_device_train_batch_size, args.process_index, args.world_size, args.sampling_seed
+    if is_stream(records):
+        return StreamSampler(records, args.max_steps * args.gradient_accumulation_steps, *share)
+    count, step_size = len(records), args.records_per_step
     if args.dataloader_drop_last and count < step_size:
         raise InputError(f"--dataloader_drop_last leaves nothing of {count} records in steps of {step_size}.")
-    return StepSampler(
-        count,
-        step_size,
-        args.per_device_train_batch_size,
-        args.process_index,
-        args.world_size,
-        seed=args.sampling_seed,
-        drop_last=args.dataloader_drop_last,
-    )
-
-
-def stream_sampler(stream: Any, args: MultiLossArguments) -> StreamSampler:
-    rounds, batch_size = args.max_steps * args.gradient_accumulation_steps, args.per_device_train_batch_size
-    return StreamSampler(stream, rounds, batch_size, args.process_index, args.world_size, args.sampling_seed)
+    return StepSampler(count, step_size, *share, drop_last=args.dataloader_drop_last)
 
 
 def shield_worker(_worker: int) -> None:

@@ -17,12 +17,10 @@ from hf_multiloss.training.arguments.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.model_handle import ModelHandle
 from hf_multiloss.training.step.bad_records import BadRecords
 from hf_multiloss.training.step.feature_cache import FeatureCache
-from hf_multiloss.training.step.loss_log import LossLog
-from hf_multiloss.training.step.places import needs_first_pass, place_in_step
+from hf_multiloss.training.step.micro_batches import LossLog, needs_first_pass, place_in_step
 from hf_multiloss.training.weights.balancers import StepWeights
-from hf_multiloss.training.weights.loss_weights import LossWeights
+from hf_multiloss.training.weights.loss_weights import LossWeights, head_reach
 from hf_multiloss.training.weights.monitor import Measurement
-from hf_multiloss.training.weights.schedule import head_reach
 
 SMALLEST_TOTAL = 1e-8
 
@@ -127,7 +125,7 @@ class StepRunner(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step = self.step
-        self._weights.learn(step.weights, step.losses, step.measurement)
+        self._weights.balancer.learn(step.weights, step.losses, step.measurement)
         control.should_log |= step.is_measured
 
     def completed(self, logs: dict[str, float]) -> dict[str, float]:

@@ -1,18 +1,20 @@
 """Each loss's weight at each step: as given, then scheduled, then balanced."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 from transformers import TrainerCallback
 
 from hf_multiloss.models.base import HEADS
 from hf_multiloss.reporting.findings import diagnose
 from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments.weight_syntax import Point
 from hf_multiloss.training.hardware.model_handle import ModelHandle
 from hf_multiloss.training.weights.balancers import BALANCERS, StepWeights
 from hf_multiloss.training.weights.monitor import Measurement, is_due, measure
-from hf_multiloss.training.weights.schedule import scheduled_weight
+
+DEFAULT_HEAD_WARMUP_STEPS = 200
 
 
 class LossWeights:
@@ -21,7 +23,7 @@ class LossWeights:
     def __init__(self, model: ModelHandle, args: MultiLossArguments) -> None:
         self._model, self._args = model, args
         self._losses, self._schedule = model.plain.losses.active, args.weight_points
-        self._balancer = BALANCERS[args.loss_balancing](self._losses)
+        self.balancer = BALANCERS[args.loss_balancing](self._losses)
 
     def at(self, done: int, total: int, reach: float) -> StepWeights:
         """`reach` is the share of new heads' gradient that gets to the towers."""
@@ -31,7 +33,7 @@ class LossWeights:
             for name, loss in losses.items()
         }
         return StepWeights(
-            self._balancer.balance(scheduled),
+            self.balancer.balance(scheduled),
             {name: scheduled[name] / losses[name].weight for name in self._schedule},
             {name: reach for name, loss in losses.items() if reach < 1 and loss.parts & new_heads},
         )
@@ -41,9 +43,6 @@ class LossWeights:
 
     def measure(self, batches: Sequence[dict[str, Any]]) -> Measurement | None:
         return measure(self._model.unsharded(), batches, self._args)
-
-    def learn(self, used: StepWeights, values: Mapping[str, Tensor], measurement: Measurement | None) -> None:
-        self._balancer.learn(used, values, measurement)
 
 
 class WarnOfFindings(TrainerCallback):
@@ -63,3 +62,16 @@ class WarnOfFindings(TrainerCallback):
                 if finding.subject not in self._told:
                     self._told.add(finding.subject)
                     args.warn(finding.text)
+
+
+def scheduled_weight(points: list[Point], start: float, step: int, total: int) -> float:
+    """Straight lines from `start` at step 0 through the points, and flat after the last."""
+    knots = {0.0: start} | {one.when * (total / 100 if one.is_percent else 1): one.weight for one in points}
+    steps = sorted(knots)
+    return float(np.interp(step, steps, [knots[one] for one in steps]))
+
+
+def head_reach(step: int, warmup_steps: int | None) -> float:
+    """The share of new heads' gradient that reaches the towers: from 0 at the first step, up to 1."""
+    steps = DEFAULT_HEAD_WARMUP_STEPS if warmup_steps is None else warmup_steps
+    return min(1.0, step / steps) ** 2 if steps else 1.0

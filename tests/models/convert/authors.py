@@ -1,4 +1,4 @@
-"""Tiny checkpoints with the BLIP authors' key layout, and their models in plain torch over those keys."""
+"""Tiny checkpoints with the BLIP authors' weight names, and their models in plain torch over those keys."""
 
 import torch
 import torch.nn.functional as F

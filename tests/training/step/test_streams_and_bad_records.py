@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset, Features, Image, IterableDataset, List, Value
 
 from hf_multiloss import InputError, TrainingStopped
-from hf_multiloss.data.batches import streams
+from hf_multiloss.data.batches import samplers
 from tests.tiny import Stream, labelled, records, tiny_dual, trainer_for
 
 
@@ -77,7 +77,7 @@ def test_a_bad_row_of_a_stream_is_named_or_counted(tmp_path):
 
 
 def test_what_a_streams_start_lacked_is_told_or_counted(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(streams, "RECORDS_TO_PLAN_WITH", 3)
+    monkeypatch.setattr(samplers, "RECORDS_TO_PLAN_WITH", 3)
     data = labelled(5)
     data[3], data[4] = data[3] | {"label": "yak"}, data[4] | {"captions": ["狗"]}
     stream = IterableDataset.from_generator(lambda: iter(data))

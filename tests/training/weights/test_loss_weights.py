@@ -1,4 +1,4 @@
-"""The monitor, balancing, schedules and normalising. `tests/distributed` repeats them under other layouts."""
+"""The monitor, balancing, schedules and normalising. `tests/distributed` repeats them in other set-ups."""
 
 import copy
 import json

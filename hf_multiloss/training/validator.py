@@ -1,0 +1,204 @@
+"""Evaluating, and remembering the scores. In every set-up, each process gets the same results."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor
+from transformers import EvalPrediction, TrainerState
+from transformers.trainer_utils import EvalLoopOutput
+
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.processes import gather_rounds
+from hf_multiloss.data.bad_records import Survey, describe
+from hf_multiloss.data.batches.samplers import StepSampler
+from hf_multiloss.data.records import Records, without_images
+from hf_multiloss.evaluation.evaluators.base import Evaluator
+from hf_multiloss.evaluation.evaluators.caption import CaptionEvaluator
+from hf_multiloss.evaluation.evaluators.retrieval import RERANKED, RetrievalEvaluator
+from hf_multiloss.evaluation.evaluators.vqa import AnswerEvaluator
+from hf_multiloss.models.layers.text import EncodedImages
+from hf_multiloss.models.text_limits import limits_of
+from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.hardware.device import autocast
+from hf_multiloss.training.hardware.model_handle import ModelHandle
+from hf_multiloss.training.step.bad_records import BadRecords, CarefulCollator
+from hf_multiloss.training.step.feature_cache import FeatureCache, encode
+from hf_multiloss.training.step.loader import StepLoader
+from hf_multiloss.training.step.micro_batches import LossLog, place_in_step
+
+MOST_BYTES_OF_KEPT_STATES = 2**30
+
+# ITC and ITM depend on how many pairs they compare, so evaluation fixes that whatever the batch size.
+RECORDS_PER_EVALUATION_STEP = 32
+
+
+class Occasion(NamedTuple):
+    """When an evaluation is taken, and of what."""
+
+    state: TrainerState
+    in_training: bool
+    of_validation_split: bool
+    prefix: str
+
+
+class Validator:
+    def __init__(self, model: ModelHandle, processor: Any, args: MultiLossArguments) -> None:
+        self._model, self._processor, self._args = model, processor, args
+        self._by_step: dict[int | None, EvalLoopOutput] = {}  # those of the validation split in training
+        self._scores: dict[str, float] = {}  # those taken outside training
+
+    def loader(self, records: Records, collate: Callable[..., Any]) -> StepLoader:
+        args, model = self._args, self._model.plain
+        survey = Survey.of(records, model.task.texts, limits_of(model, self._processor), check_files=False)
+        if survey.problems:  # none can be skipped, since each record needs its prediction
+            raise InputError(describe("The evaluation data", list(survey.problems.values())))
+        sizes = len(records), RECORDS_PER_EVALUATION_STEP, args.per_device_eval_batch_size
+        sampler = StepSampler(*sizes, args.process_index, args.world_size)
+        careful = CarefulCollator.of(collate, model, self._processor, records, keeps_places=True)
+        return StepLoader(records, sampler, careful, args)
+
+    def evaluate(
+        self,
+        loader: StepLoader,
+        occasion: Occasion,
+        cache: FeatureCache | None,
+        compute_metrics: Callable[..., Any] | None,
+        on_batch: Callable[[], Any],
+    ) -> EvalLoopOutput:
+        """Each loss, and the task's metrics. The predictions are texts, one for each of `cases`."""
+        model = self._model.unsharded()  # processes write texts of unequal length, so cannot gather together
+        evaluator = evaluator_for(model, self._processor, loader.records, self._args)
+        if skips_reranking := evaluator.revisits_images and not self._reranks(occasion):
+            evaluator.rerank_top_k = 0
+        metrics, texts = _run_evaluation(evaluator, loader, self._args, cache, on_batch)
+        references = [case["references"] for case in evaluator.cases()]
+        if texts and compute_metrics is not None:
+            metrics |= compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
+        named = {f"{occasion.prefix}_{name}": value for name, value in metrics.items()}
+        output = EvalLoopOutput(texts, references, named, len(references))  # type: ignore[arg-type]
+        if not occasion.in_training:
+            self._note_scores(metrics, occasion)
+            return output
+        self._prefer_the_later_of_equals(named, occasion.state)
+        if occasion.of_validation_split and not skips_reranking:
+            self._by_step[occasion.state.global_step] = output
+        return output
+
+    def cases(self, records: Records) -> list[dict[str, Any]]:
+        return evaluator_for(self._model.plain, self._processor, records, self._args).cases()
+
+    def begin_run(self) -> None:
+        """Only the starting model's scores still hold."""
+        self._by_step.clear()
+        self._scores = {name: value for name, value in self._scores.items() if name.startswith("before_")}
+
+    def kept_step(self, state: TrainerState) -> int | None:
+        """That of the model which training ended with."""
+        took_best = self._args.load_best_model_at_end and state.best_model_checkpoint
+        return state.best_global_step if took_best else state.global_step
+
+    def kept_evaluation(self, state: TrainerState) -> EvalLoopOutput | None:
+        return self._by_step.get(self.kept_step(state))
+
+    def scores(self, state: TrainerState) -> dict[str, float]:
+        """Of the starting model, and of the one that training ended with."""
+        # Up to training's summary: a later entry may be of other data.
+        history = takewhile(lambda entry: "train_loss" not in entry, state.log_history)
+        logged = [entry for entry in history if entry.get("step") == self.kept_step(state) != 0]
+        return {
+            key: entry[key] for entry in logged for key in entry if key.startswith("eval_")
+        } | self._scores
+
+    def _note_scores(self, metrics: dict[str, float], occasion: Occasion) -> None:
+        """Only of data that is known to be the run's validation or test split."""
+        prefix, has_trained = occasion.prefix, occasion.state.global_step > 0
+        if occasion.of_validation_split:
+            prefix = "eval" if has_trained else "before"
+        elif not (prefix == "test" and self._args.do_predict and has_trained):
+            return
+        self._scores |= {f"{prefix}_{name}": value for name, value in metrics.items()}
+
+    def _reranks(self, occasion: Occasion) -> bool:
+        """It is slow, so not in training unless it picks the best model, and not with a random head."""
+        if occasion.in_training:
+            return RERANKED in str(self._args.metric_for_best_model)
+        return occasion.state.global_step > 0 or "itm_head" not in self._model.plain.new_parts
+
+    def _prefer_the_later_of_equals(self, metrics: dict[str, float], state: TrainerState) -> None:
+        """Trainer keeps the earlier one, which throws training away while a score is stuck or perfect."""
+        args = self._args
+        name = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
+        is_tied = name in metrics and metrics[name] == state.best_metric
+        if is_tied and args.load_best_model_at_end and args.save_strategy != "best":
+            state.best_global_step = state.global_step
+
+
+class ImageStates:
+    """Encodes a loader's images. For a second visit it keeps some on the host, and redoes the rest."""
+
+    def __init__(self, encode: Callable[[Tensor], Tensor], loader: StepLoader, keeps: bool) -> None:
+        self._encode, self._loader = encode, loader
+        self._room = MOST_BYTES_OF_KEPT_STATES if keeps else 0
+        self._kept: list[tuple[Tensor, Tensor]] = []
+
+    def of(self, batch: dict[str, Any]) -> Tensor:
+        states = self._encode(batch["pixel_values"])
+        self._room -= states.nbytes
+        if self._room >= 0:
+            self._kept.append((batch["image_keys"], states.cpu()))
+        return states
+
+    def revisit(self) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from self._kept
+        if self._room < 0:
+            for batch in islice(self._loader, len(self._kept), None):
+                yield batch["image_keys"], self.of(batch)
+
+
+@torch.no_grad()
+def _run_evaluation(
+    evaluator: Evaluator,
+    loader: StepLoader,
+    args: MultiLossArguments,
+    cache: FeatureCache | None,
+    on_batch: Callable[[], Any],
+) -> tuple[dict[str, float], list[str]]:
+    """The same in every process, with the predictions in the records' order, if it makes any."""
+    model = evaluator.model.eval()
+    predicts = bool(evaluator.metric_names()) and not args.prediction_loss_only
+    states_of = cache.states if cache and cache.is_usable() else partial(encode, model, args)
+    states = ImageStates(states_of, loader, predicts and evaluator.revisits_images)
+    log, bad, found = LossLog(), BadRecords(args), []
+    # Compiling the search's many kinds of call would take longer than it saves.
+    with autocast(args.device, args.precision), torch.compiler.set_stance("force_eager"):
+        for number, batches in enumerate(loader.steps()):
+            bad.settle(batches)
+            for batch in batches:  # once, for the losses and the predictions
+                batch["image_states"] = states.of(batch)
+            places = place_in_step(model, batches, args, number, model.losses.looks_across_step)
+            log.count_step(places[0].step.counts["pairs"])
+            for batch, place in zip(batches, places, strict=True):
+                inputs = send_to_device(batch, args.device)
+                log.add(model(**inputs, place=place))
+                images = EncodedImages(inputs["image_states"])
+                found.append(evaluator.predict(inputs, images, place) if predicts and place.pairs else None)
+                on_batch()
+
+        losses = log.take_means()
+        losses["loss"] = sum(one.weight * losses[f"loss_{name}"] for name, one in model.losses.active.items())
+        metrics: dict[str, float] = {}
+        predictions: list[str] = []
+        if predicts:
+            results = [one for one in gather_rounds(found) if one is not None]
+            metrics, predictions = evaluator.finish(results, states.revisit)
+    return losses | metrics | ({"blanked_images": bad.skipped} if bad.skipped else {}), predictions
+
+
+def evaluator_for(model: Any, processor: Any, records: Records, args: Any) -> Evaluator:
+    task = model.task
+    kind = AnswerEvaluator if task.answers else CaptionEvaluator if task.captions else RetrievalEvaluator
+    return kind(model, processor, list(without_images(records)), args.rerank_top_k, args.answer_candidates)
