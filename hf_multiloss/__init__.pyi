@@ -23,5 +23,5 @@ from .models.blip import MultiLossBlip as MultiLossBlip
 from .models.dual_encoder import DualEncoder as DualEncoder
 from .objective.features import Features as Features
 from .objective.loss import Loss as Loss
-from .training.arguments.arguments import MultiLossArguments as MultiLossArguments
+from .training.arguments import MultiLossArguments as MultiLossArguments
 from .training.trainer import MultiLossTrainer as MultiLossTrainer

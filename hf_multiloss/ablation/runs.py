@@ -120,4 +120,5 @@ class Ablation:
 
 
 def _weights(task: str, args: Any) -> dict[str, float]:
-    return {name: loss.weight for name, loss in choose_losses(task, args).items() if loss.weight}
+    losses, weights = choose_losses(task, args)
+    return {name: weight for name, loss in losses.items() if (weight := weights.get(name, loss.weight))}

@@ -2,13 +2,18 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from hf_multiloss.common.errors import InputError, counted, listing
 from hf_multiloss.data.lengths import TextLimits
-from hf_multiloss.data.records import Record, Records, captions_of, questions_of, without_images
+from hf_multiloss.data.records import (
+    Records,
+    entries_of,
+    texts_in,
+    without_images,
+)
 from hf_multiloss.tasks import TextKind
 
 FIX_OR_SKIP = "Fix these, or leave them out with --skip_bad_records."
@@ -41,7 +46,7 @@ class Survey(NamedTuple):
         users: dict[tuple[str, bool], list[int]] = defaultdict(list)
         for index, record in enumerate(without_images(records)):
             try:
-                for use in _texts_of(record, kind):
+                for use in (one for entry in entries_of(record, kind) for one in texts_in(entry)):
                     users[use].append(index)
             except InputError as error:
                 faults[index] = str(error)
@@ -59,13 +64,3 @@ class Survey(NamedTuple):
             max((lengths[text, True] - 1 for text, is_target in sound if is_target), default=0),
             {index: f"Record {index}: {faults[index]}" for index in sorted(faults)},
         )
-
-
-def _texts_of(record: Record, kind: TextKind) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is a target."""
-    if kind == "captions":
-        yield from ((caption, True) for caption in captions_of(record))
-        return
-    for question in questions_of(record):
-        yield question.with_best_answer, False
-        yield from ((answer, True) for answer in question.answers)

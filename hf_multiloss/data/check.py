@@ -17,7 +17,9 @@ from hf_multiloss.common.errors import InputError, counted
 from hf_multiloss.data.arrow import each_row, with_columns, without, without_places
 from hf_multiloss.data.images import content_id, open_image
 from hf_multiloss.data.lengths import TextLimits
+from hf_multiloss.data.records import Record, entries_of, texts_in
 from hf_multiloss.data.rows import PLACES
+from hf_multiloss.tasks import TextKind
 
 THREADS = 8
 AT_ONCE = 256
@@ -59,7 +61,7 @@ def check(
     data: Mapping[str, Dataset],
     probes: Mapping[str, Probe],
     limits: TextLimits,
-    kinds: Sequence[str] = (*PLACES,),
+    kinds: Sequence[TextKind] = ("captions", "questions"),
 ) -> Findings:
     """Checks the texts of the given `kinds`, in records that know their places."""
     findings, tokens = Findings(), Counter[str]()
@@ -102,23 +104,20 @@ def _probe(image: Any) -> Probe:
 def _check_split(
     split: str,
     records: Dataset,
-    kinds: list[str],
+    kinds: list[TextKind],
     probes: Mapping[str, Probe],
     limits: TextLimits,
     findings: Findings,
     tokens: Counter[str],
 ) -> Dataset:
-    kept, shortened, counts = [], {}, Counter[str]()
+    kept, counts = [], Counter[str]()
+    shortened: dict[int, Any] = {}
     rows = enumerate(each_row(without(records, ["image"])))
     for chunk in batches_of(rows, AT_ONCE):
-        texts = [
-            text for _, row in chunk for kind in kinds for one in row[kind] for text, _ in _texts_in(one)
-        ]
-        lengths = _count_tokens(texts, limits, tokens)
+        entries = (entry for _, row in chunk for kind in kinds for entry in entries_of(row, kind))
+        lengths = _count_tokens([text for entry in entries for text, _ in texts_in(entry)], limits, tokens)
         for index, row in chunk:
-            sound = {
-                kind: _short_enough(row[kind], row[PLACES[kind]], lengths, limits, findings) for kind in kinds
-            }
+            sound = {kind: _short_enough(row, kind, lengths, limits, findings) for kind in kinds}
             if fault := probes[row["image_id"]].fault:
                 place = next(row[column][0] for column in PLACES.values() if column in row)
                 findings.problems.append(f"{place}: {fault}")
@@ -137,14 +136,6 @@ def _check_split(
     return records if len(kept) == len(records) else records.select(kept, keep_in_memory=True)
 
 
-def _texts_in(entry: Any) -> list[tuple[str, bool]]:
-    """What the model sees of a caption or a question, and whether each is a target."""
-    if isinstance(entry, str):
-        return [(entry, True)]
-    best, *others = entry["answers"]
-    return [(f"{entry['question']} {best}", False), *((answer, True) for answer in others)]
-
-
 def _count_tokens(texts: list[str], limits: TextLimits, tokens: Counter[str]) -> dict[str, int]:
     rows = limits.tokenize(texts) if texts else []
     tokens["all"] += sum(len(row) - 2 for row in rows)
@@ -154,15 +145,16 @@ def _count_tokens(texts: list[str], limits: TextLimits, tokens: Counter[str]) ->
 
 
 def _short_enough(
-    entries: list[Any], places: list[str], lengths: Mapping[str, int], limits: TextLimits, findings: Findings
+    row: Record, kind: TextKind, lengths: Mapping[str, int], limits: TextLimits, findings: Findings
 ) -> list[Any]:
     sound = []
-    for entry, place in zip(entries, places, strict=True):
-        faults = (limits.fault(lengths[text], text, is_target) for text, is_target in _texts_in(entry))
-        long = [f"{place}: {fault}" for fault in faults if fault]
-        findings.problems += long
-        findings.long_texts += bool(long)
-        sound += [entry] * (not long)
+    for stored, entry, place in zip(row[kind], entries_of(row, kind), row[PLACES[kind]], strict=True):
+        faults = (limits.fault(lengths[text], text, is_target) for text, is_target in texts_in(entry))
+        if fault := next(filter(None, faults), None):
+            findings.problems.append(f"{place}: {fault}")
+            findings.long_texts += 1
+        else:
+            sound.append(stored)
     return sound
 
 

@@ -1,23 +1,20 @@
 """What a user can say about a dataset. Each is a keyword of `load_image_text` and a flag."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, fields
 
-
-def _option(help: str) -> Any:
-    return field(default=None, metadata={"help": help})
+from hf_multiloss.common.flags import flag
 
 
 @dataclass
 class DataOptions:
-    image_column: str | None = _option("The column of images or their file names, if its name is unusual.")
-    caption_column: str | None = _option("The column of captions, or several with commas between them.")
-    question_column: str | None = _option("The column of questions.")
-    answer_column: str | None = _option("The column of answers, or several with commas between them.")
-    label_column: str | None = _option("The column of classes.")
-    extra_columns: str | None = _option("More columns for the records to keep, for a loss of your own.")
-    image_folder: str | None = _option("The folder that the image names start from.")
-    dataset_config_name: str | None = _option("Which configuration of a Hub dataset to load.")
+    image_column: str | None = flag(None, "The column of images or their file names, if its name is unusual.")
+    caption_column: str | None = flag(None, "The column of captions, or several with commas between them.")
+    question_column: str | None = flag(None, "The column of questions.")
+    answer_column: str | None = flag(None, "The column of answers, or several with commas between them.")
+    label_column: str | None = flag(None, "The column of classes.")
+    extra_columns: str | None = flag(None, "More columns for the records to keep, for a loss of your own.")
+    image_folder: str | None = flag(None, "The folder that the image names start from.")
+    dataset_config_name: str | None = flag(None, "Which configuration of a Hub dataset to load.")
 
     def column_for(self, role: str) -> str | None:
         return getattr(self, f"{role}_column", None)

@@ -118,3 +118,14 @@ def without_images(records: Records) -> Iterator[Record]:
 
 def has_image_paths(records: Any) -> bool:
     return getattr(records.features.get("image"), "dtype", None) in ("string", "large_string")
+
+
+def entries_of(record: Record, kind: TextKind) -> Sequence[Any]:
+    return questions_of(record) if kind == "questions" else captions_of(record)
+
+
+def texts_in(entry: str | Question) -> list[tuple[str, bool]]:
+    """What the model sees of a caption or a question, and whether each is a target that it writes."""
+    if isinstance(entry, str):
+        return [(entry, True)]
+    return [(entry.with_best_answer, False), *((answer, True) for answer in entry.answers)]

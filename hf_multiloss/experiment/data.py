@@ -15,7 +15,7 @@ from hf_multiloss.data.labels import add_labels
 from hf_multiloss.data.lengths import WITHOUT_A_MODEL, TextLimits
 from hf_multiloss.data.load import Reading, read_source
 from hf_multiloss.data.options import options_in
-from hf_multiloss.data.records import captions_of, questions_of
+from hf_multiloss.data.records import entries_of
 from hf_multiloss.data.sources.streams import hold_out_start, start_of
 from hf_multiloss.data.splits import MAX_HELD_OUT, hold_out, sample
 from hf_multiloss.experiment.demo import scenes
@@ -24,7 +24,7 @@ from hf_multiloss.experiment.flags import RecipeArguments
 from hf_multiloss.models.backbones import DEFAULT_TEXT
 from hf_multiloss.models.text_limits import open_text_limits
 from hf_multiloss.tasks import TextKind
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints import run_folder
 
 SEE_ALL = "`hf-multiloss check` lists them all."
@@ -145,7 +145,7 @@ def _checked(
         raise InputError(f"{source} is not the same for all processes. Copy all of it to every machine.")
     for records in data.values():
         if len(records):  # These say which recipe suits the other kind of text.
-            (questions_of if kind == "questions" else captions_of)(records[0])
+            entries_of(records[0], kind)
     shares = from_all_processes(probe_images(data, args.process_index, args.world_size))
     findings = check(data, {key: probe for share in shares for key, probe in share.items()}, limits, [kind])
     if findings.summary:

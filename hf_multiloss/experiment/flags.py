@@ -10,12 +10,13 @@ import yaml
 from transformers import HfArgumentParser
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.flags import flag
 from hf_multiloss.data.formats.text import read_candidates
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.experiment.demo.scenes import DEMO_TRAINING
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.tasks import CAPTION, Task, task_called
-from hf_multiloss.training.arguments.arguments import MultiLossArguments, flag
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.unsupported import refuse_flags_of_other_tasks
 from hf_multiloss.training.plan.losses import choose_losses
 

@@ -11,7 +11,7 @@ from hf_multiloss.experiment.flags import RecipeArguments
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.dual_encoder import DualEncoder
 from hf_multiloss.models.pretrained import load_processor
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 
 
 def load_model(recipe: RecipeArguments, args: MultiLossArguments) -> tuple[Any, Any]:

@@ -51,7 +51,7 @@ def write_captions(
 
     The score is the geometric mean of the tokens' probabilities, after any repetition penalty.
     """
-    [prompt_ids] = tokenize(processor, [model.contents.prompt if prompt is None else prompt])
+    [prompt_ids] = tokenize(processor.tokenizer, [model.contents.prompt if prompt is None else prompt])
     settings = search_settings(model, len(prompt_ids) - 2, **options) | WITH_SCORES
     output = model.generate(image_states=image_states, input_ids=torch.tensor([prompt_ids]), **settings)
     texts, log_probabilities, lengths = read_output(model, processor, output, len(prompt_ids) - 1)

@@ -21,7 +21,7 @@ def texts_to_ids(model: MultiLossModel, processor: Any, texts: Sequence[str]) ->
     for text in texts:
         if not isinstance(text, str):
             raise InputError(f"{text!r:.60} is not a text.")
-    rows = tokenize(processor, texts) if len(texts) else []
+    rows = tokenize(processor.tokenizer, texts) if len(texts) else []
     for text, row in zip(texts, rows, strict=True):
         if fault := length_fault(len(row), model.max_text_tokens, text):
             raise InputError(f"Too long: {fault}")

@@ -109,17 +109,23 @@ class MultiLossModel(PreTrainedModel):
         )
 
     def set_losses(
-        self, losses: Mapping[str, Loss], task: str | Task | None = None, records: Any = ()
+        self,
+        losses: Mapping[str, Loss],
+        task: str | Task | None = None,
+        records: Any = (),
+        weights: Mapping[str, float] | None = None,
     ) -> None:
         """Attaches the losses, and builds the parts that those with a positive weight need.
 
         `task` chooses the stock class that opens a saved BLIP. By default it stays as it is, except that a
         retriever with a language-modelling loss becomes a captioner. `records` go to each loss's `set_up`.
+        `weights` take the place of the losses' own.
         """
+        weights = weights or {}
         for name, loss in losses.items():
-            if isinstance(loss, Loss) and loss.weight > 0:
+            if isinstance(loss, Loss) and weights.get(name, loss.weight) > 0:
                 self._check_parts(name, loss.parts - {"vision_model"})
-        self.losses.replace(losses, self._widths()[2], partial(without_images, records))
+        self.losses.replace(losses, self._widths()[2], partial(without_images, records), weights)
         wanted = self._arrange_for(None if task is None else task_called(task))
         used = self._used_parts()
         missing = {part for part in used | wanted if getattr(self, part) is None}

@@ -1,7 +1,6 @@
 """What a model makes of texts: one that is loaded, or a checkpoint whose weights are not."""
 
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig
@@ -28,6 +27,6 @@ def open_text_limits(name: str, prompt: str | None = None, extend_vocabulary: bo
 
 
 def _limits(tokenizer: Any, positions: int, prompt: str | None, extends: bool = False) -> TextLimits:
-    to_ids = partial(tokenize, SimpleNamespace(tokenizer=tokenizer))
+    to_ids = partial(tokenize, tokenizer)
     prompt_tokens = len(to_ids([prompt])[0]) - 2 if prompt else 0
     return TextLimits(to_ids, positions, prompt_tokens, tokenizer.unk_token_id, extends)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -42,10 +42,17 @@ class Objective(nn.ModuleDict):
 
     def __init__(self, saved: Mapping[str, Tensor]) -> None:
         super().__init__({name: SavedState(state) for name, state in _by_first_name(saved).items()})
+        self._overruled: Mapping[str, float] = {}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Of the active losses. A run may overrule a loss's own, which stays as the user set it."""
+        own = {name: loss.weight for name, loss in self.items() if isinstance(loss, Loss)}
+        return {name: used for name in own if (used := self._overruled.get(name, own[name])) > 0}
 
     @property
     def active(self) -> dict[str, Loss]:
-        return {name: loss for name, loss in self.items() if isinstance(loss, Loss) and loss.weight > 0}
+        return {name: cast(Loss, self[name]) for name in self.weights}
 
     @property
     def parts(self) -> set[str]:
@@ -56,7 +63,11 @@ class Objective(nn.ModuleDict):
         return any(loss.whole_step for loss in self.active.values())
 
     def replace(
-        self, losses: Mapping[str, Loss], embedding_width: int, records: Callable[[], Iterable]
+        self,
+        losses: Mapping[str, Loss],
+        embedding_width: int,
+        records: Callable[[], Iterable],
+        weights: Mapping[str, float],
     ) -> None:
         """Makes these the losses. Each takes up the state kept under its name; other state stays kept."""
         for name, loss in losses.items():
@@ -64,13 +75,14 @@ class Objective(nn.ModuleDict):
                 raise InputError(f'The loss "{name}" is a {type(loss).__name__}, not an instance of Loss.')
             if not name.isidentifier() or (hasattr(self, name) and name not in self):
                 raise InputError(f'"{name}" cannot name a loss. Choose another word, such as "my_loss".')
-        check_weights({name: loss.weight for name, loss in losses.items()})
+        check_weights(used := {name: weights.get(name, loss.weight) for name, loss in losses.items()})
 
         kept = _by_first_name(self.state_dict())
         previous = dict(self.items())
         self.clear()
+        self._overruled = weights
         for name, loss in losses.items():
-            if loss.weight > 0:
+            if used[name] > 0:
                 loss.set_up(embedding_width, records())
                 if name in kept and loss is not previous[name]:
                     loss.restore(kept[name])
@@ -89,8 +101,7 @@ class Objective(nn.ModuleDict):
     def load_run_state(self, tensors: Mapping[str, Tensor]) -> None:
         states = _by_first_name(tensors)
         for name, loss in self.active.items():
-            loss.run_state.clear()  # in place, since a reweighed copy shares it with the user's loss
-            loss.run_state.update(states.get(name, {}))
+            loss.run_state = states.get(name, {})
 
     def forward(
         self, towers: Towers, batch: Batch, place: Place | None, images: Any, first_pass: bool
@@ -123,7 +134,7 @@ class Objective(nn.ModuleDict):
                 )
             values[name] = value * share
             logs |= {f"{name}_{key}": figure * share for key, figure in features.logged.items()}
-        total = torch.stack([active[name].weight * value for name, value in values.items()]).sum()
+        total = torch.stack([weight * values[name] for name, weight in self.weights.items()]).sum()
         return MultiLossOutput(loss=total, losses=values, logs=logs)
 
     @torch.no_grad()

@@ -1,16 +1,20 @@
 """Pushing a run's model to the Hub. Only the first process talks to it."""
 
+import json
+import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.common.run_files import LOGS, UPLOADING, read_object
+from hf_multiloss.common.staging import discard, write_whole
 from hf_multiloss.models.pretrained import hub_name
-from hf_multiloss.publishing.repository import Repository, licence_of
-from hf_multiloss.publishing.uploads import CheckpointUploads
+from hf_multiloss.publishing.repository import Repository, UploadFailed, licence_of
 
 METADATA = ("language", "license", "model_name")
 CARD_OPTIONS = (*METADATA, "tags", "finetuned_from", "tasks", "dataset_tags", "dataset", "dataset_args")
@@ -46,7 +50,8 @@ class Publisher:
     def __init__(self, model: Any, args: Any) -> None:
         self._model, self._args = model, args
         self._repository = Repository("")
-        self._uploads = CheckpointUploads(args.warn)
+        self._worker = ThreadPoolExecutor(max_workers=1)  # in turn, so that no upload overwrites a later one
+        self._last: Future | None = None
         self._card_options: dict[str, Any] = {}
 
     def open(self, token: str | None, private: bool | None, revision: str | None) -> str:
@@ -71,16 +76,20 @@ class Publisher:
     def offer_checkpoint(self, checkpoint: Path, files: Sequence[str], is_last: bool) -> None:
         """Uploads it in the background, if `hub_strategy` wants it."""
         args = self._args
-        if args.push_to_hub and args.hub_strategy != "end" and args.process_index == 0:
-            is_wanted = is_last or args.hub_always_push or args.hub_strategy == "all_checkpoints"
-            if is_wanted or not self._uploads.is_busy:
-                self._uploads.start(self._repository, checkpoint, files, args.hub_strategy)
+        is_wanted = is_last or args.hub_always_push or args.hub_strategy == "all_checkpoints" or self._is_idle
+        if args.push_to_hub and args.hub_strategy != "end" and args.process_index == 0 and is_wanted:
+            snapshot = checkpoint.with_name(
+                f"{UPLOADING}-{checkpoint.name}"
+            )  # the run may remove it meanwhile
+            discard(snapshot)
+            shutil.copytree(checkpoint, snapshot, copy_function=_link_or_copy)
+            self._last = self._worker.submit(self._upload_snapshot, snapshot, checkpoint.name, files)
 
     def wait(self) -> None:
         """Not beside other processes, which would wait in a collective. A later push queues behind them."""
-        if self._uploads.is_busy and self._args.world_size == 1:
+        if self._last and not self._is_idle and self._args.world_size == 1:
             self._args.say("Waiting for the last checkpoint's upload.")
-            self._uploads.wait()
+            self._last.result()
 
     def push(
         self, folder: Path, files: Sequence[str], outcome: Outcome, message: str | None, blocking: bool = True
@@ -89,7 +98,7 @@ class Publisher:
         if self._args.process_index != 0:
             return None
         files = [*files, *self.write_card(folder, outcome)]
-        upload = self._uploads.submit(partial(self._repository.upload_model, folder, files, message))
+        upload = self._worker.submit(self._repository.upload_model, folder, files, message)
         if blocking:
             return upload.result()
         upload.add_done_callback(lambda done: done.exception() and self._args.warn(str(done.exception())))
@@ -133,6 +142,26 @@ class Publisher:
             {name: value for name, value in extra.items() if value is not None},
         ).write(folder, args.warn)
 
+    @property
+    def _is_idle(self) -> bool:
+        return self._last is None or self._last.done()
+
+    def _upload_snapshot(self, snapshot: Path, name: str, files: Sequence[str]) -> None:
+        state = read_object(snapshot / LOGS)
+        if best := state.get("best_model_checkpoint"):  # the only local path in a checkpoint
+            write_whole(snapshot / LOGS, json.dumps(state | {"best_model_checkpoint": Path(best).name}))
+        message = f"Training in progress, step {state['global_step']}"
+        try:
+            self._repository.upload_model(snapshot, files, message)
+            if place := {"checkpoint": "last-checkpoint", "all_checkpoints": name}.get(
+                self._args.hub_strategy
+            ):
+                self._repository.upload_checkpoint(snapshot, place, f"{message}, checkpoint")
+        except UploadFailed as error:  # no fault of the network is worth the run
+            self._args.warn(f"{name} was not uploaded, and training goes on. {error.cause}")
+        finally:
+            discard(snapshot)
+
 
 def _listed(value: str | Iterable[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
@@ -140,3 +169,10 @@ def _listed(value: str | Iterable[str] | None) -> list[str]:
 
 def _hub_names(value: str | Iterable[str] | None) -> list[str]:
     return [name for one in _listed(value) if (name := hub_name(one))]
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no links
+        shutil.copyfile(source, target)

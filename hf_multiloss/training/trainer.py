@@ -22,7 +22,7 @@ from hf_multiloss.models.text_limits import limits_of
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.publishing.publisher import Outcome, Publisher
 from hf_multiloss.reporting.report import write_report
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.unsupported import refuse_flags_of_other_tasks
 from hf_multiloss.training.checkpoints.store import CheckpointStore
 from hf_multiloss.training.hardware import zero
@@ -38,7 +38,7 @@ from hf_multiloss.training.plan.model import (
 from hf_multiloss.training.plan.optimizer import check_optimizer, parameter_groups
 from hf_multiloss.training.plan.plan import RunPlan, check_arguments
 from hf_multiloss.training.plan.records import RunData, evaluation_records
-from hf_multiloss.training.step.bad_records import BrokenRecords, CarefulCollator
+from hf_multiloss.training.step.broken_records import BrokenRecords, CarefulCollator
 from hf_multiloss.training.step.guard import StepGuard
 from hf_multiloss.training.step.loader import StepLoader, training_sampler
 from hf_multiloss.training.step.runner import StepRunner
@@ -283,11 +283,11 @@ class MultiLossTrainer(Trainer):
     ) -> Any:
         """Saves the model, and uploads it with a card. `card` takes the arguments of `create_model_card`.
 
-        Turn `save` off if `save_model` has just written the model to `output_dir`.
+        With `save` off, a model that `save_model` has just written to `output_dir` is not written again.
         """
         self._publisher.set_card_options(card)
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        if save:
+        if save or self._store.last_saved != Path(self.args.output_dir):
             self.save_model(push=False)  # first, so that a refused token loses nothing
         self.init_hf_repo(token, private, revision)  # again, since the arguments may have changed
         folder, files = Path(self.args.output_dir), self._store.model_files

@@ -22,10 +22,10 @@ from hf_multiloss.evaluation.evaluators.retrieval import RERANKED, RetrievalEval
 from hf_multiloss.evaluation.evaluators.vqa import AnswerEvaluator
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.models.text_limits import limits_of
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.device import autocast
 from hf_multiloss.training.hardware.model_handle import ModelHandle
-from hf_multiloss.training.step.bad_records import BadRecords, CarefulCollator
+from hf_multiloss.training.step.broken_records import BadRecords, CarefulCollator
 from hf_multiloss.training.step.feature_cache import FeatureCache, encode
 from hf_multiloss.training.step.loader import StepLoader
 from hf_multiloss.training.step.micro_batches import LossLog, place_in_step
@@ -189,7 +189,7 @@ def _run_evaluation(
                 on_batch()
 
         losses = log.take_means()
-        losses["loss"] = sum(one.weight * losses[f"loss_{name}"] for name, one in model.losses.active.items())
+        losses["loss"] = sum(weight * losses[f"loss_{name}"] for name, weight in model.losses.weights.items())
         metrics: dict[str, float] = {}
         predictions: list[str] = []
         if predicts:

@@ -42,7 +42,7 @@ def _with_gradients(compute, leaves):
 
 def _our_loss(images, texts):
     objective = Objective({})
-    objective.replace({"itc": ContrastiveLoss().to(DEVICE)}, WIDTH, tuple)
+    objective.replace({"itc": ContrastiveLoss().to(DEVICE)}, WIDTH, tuple, {})
     towers = SimpleNamespace(
         encode_images=lambda _: None, project_images=lambda *_: images, project_texts=lambda *_: texts
     )

@@ -154,7 +154,7 @@ def train_and_resume(folder, **scenario):
 
 def overflow(folder, **scenario):
     """fp16 is refused on a CPU, so this switches it on behind the arguments."""
-    from hf_multiloss.training.arguments import arguments
+    from hf_multiloss.training import arguments
 
     choose, arguments.choose_precision = arguments.choose_precision, lambda *_: "fp16"
     options = {"save_steps": 1, "eval_strategy": "no", "monitor_steps": 2}

@@ -26,7 +26,7 @@ def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
     write_scenes(folder / "photos", {"train": 10, "validation": 3})
     model, processor = tiny()
-    model.set_losses(choose_losses("caption", caption.parse_flags(["--use_cpu"])[1]))
+    model.set_losses(choose_losses("caption", caption.parse_flags(["--use_cpu"])[1])[0])
     for part in (model, processor):
         part.save_pretrained(folder / "start")
     flags = [f"--dataset_name={folder}/photos", f"--model_name_or_path={folder}/start", "--use_cpu"]

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 from transformers import BlipForConditionalGeneration
 
 from hf_multiloss import ImageTextCollator, InputError, MultiLossBlip, MultiLossTrainer
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from tests.tiny import records, three_losses, tiny, trainer_for
 
 

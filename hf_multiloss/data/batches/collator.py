@@ -12,7 +12,7 @@ from torch import Tensor
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.data.batches.ids import label_key, pad, tokenize
 from hf_multiloss.data.batches.pixels import load_pixels
-from hf_multiloss.data.records import Question, Record, captions_of, kind_of, questions_of
+from hf_multiloss.data.records import Question, Record, entries_of, kind_of
 from hf_multiloss.tasks import TextKind
 
 OWN_FIELDS = {"image", "image_id", "captions", "questions", "label", "augmentation_seed", "filler"}
@@ -53,10 +53,12 @@ class ImageTextCollator:
     texts: TextKind | None = None
 
     def __call__(self, records: Sequence[Record]) -> dict[str, Any]:
-        asks = (self.texts or kind_of(records[0])) == "questions"
-        groups = [self._draw((questions_of if asks else captions_of)(record), record) for record in records]
+        asks = (kind := self.texts or kind_of(records[0])) == "questions"
+        groups = [self._draw(entries_of(record, kind), record) for record in records]
         entries = [entry for group in groups for entry in group]
-        texts = tokenize(self.processor, [one.with_best_answer for one in entries] if asks else entries)
+        texts = tokenize(
+            self.processor.tokenizer, [one.with_best_answer for one in entries] if asks else entries
+        )
         crops = [record.get("augmentation_seed") if self.augment else None for record in records]
         pixel_values, images = load_pixels(self.processor, [record["image"] for record in records], crops)
         fields = [{name: record[name] for name in record.keys() - OWN_FIELDS} for record in records]
@@ -67,15 +69,17 @@ class ImageTextCollator:
             "image_keys": torch.tensor(list(map(_image_key, images, records))),
             "text_keys": torch.tensor([stable_key(*text) for text in texts]),
             "label_keys": torch.tensor(list(map(label_key, records))),
-            "prompt_ids": torch.tensor(tokenize(self.processor, [self.prompt])[0][1:-1], dtype=torch.long),
+            "prompt_ids": torch.tensor(
+                tokenize(self.processor.tokenizer, [self.prompt])[0][1:-1], dtype=torch.long
+            ),
             "filler": torch.tensor(any(record.get("filler") for record in records)),
             **(self._questions_and_answers(entries) if asks else {}),
             **({"fields": fields} if any(fields) else {}),
         }
 
     def _questions_and_answers(self, questions: Sequence[Question]) -> dict[str, Tensor]:
-        asked = tokenize(self.processor, [one.text for one in questions])
-        answers = tokenize(self.processor, [answer for one in questions for answer in one.answers])
+        asked = tokenize(self.processor.tokenizer, [one.text for one in questions])
+        answers = tokenize(self.processor.tokenizer, [answer for one in questions for answer in one.answers])
         return {
             **self._padded(asked, "question_ids", "question_mask"),
             **self._padded(answers, "answer_ids", "answer_mask"),

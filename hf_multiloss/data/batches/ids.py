@@ -16,9 +16,8 @@ NO_LABEL = -1
 TEXT_START, QUESTION_START, ANSWER_START = "[CLS]", "[ENC]", "[DEC]"
 
 
-def tokenize(processor: Any, texts: Sequence[str]) -> list[list[int]]:
+def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """`[CLS] text [SEP]` for each text. A "[SEP]" typed in a text stays text."""
-    tokenizer = processor.tokenizer
     rows = tokenizer(list(texts), split_special_tokens=True, verbose=False)["input_ids"]
     if tokenizer.cls_token == QUESTION_START:  # a VQA processor's, for stock code; ITC still needs [CLS]
         start = tokenizer.convert_tokens_to_ids(TEXT_START)

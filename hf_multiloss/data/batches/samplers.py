@@ -89,7 +89,7 @@ def is_stream(records: Any) -> bool:
     return isinstance(records, Iterable) and not hasattr(records, "__len__")
 
 
-def start_of(stream: Iterable[Record]) -> list[Record]:
+def first_records(stream: Iterable[Record]) -> list[Record]:
     """What stands for the stream when the task, classes, vocabulary and memory are settled."""
     if isinstance(stream, Iterator):
         raise InputError(

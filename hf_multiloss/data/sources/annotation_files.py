@@ -79,7 +79,7 @@ def candidates(source: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
             folder == source or is_annotation_folder(folder) or split_called(folder.name.rstrip(digits))
         )
         images = (name for name in names if name.lower().endswith(IMAGE_SUFFIXES))
-        sidecars = {f"{name.rpartition('.')[0]}.txt" for name in images} if any_name else set()
+        sidecars = {f"{stem}.txt" for name in images if any_name for stem in (name, name.rpartition(".")[0])}
         for name in names:
             if name.lower().endswith(suffixes) and not (
                 name.startswith(_OTHER_COCO_FILES) or name in sidecars

@@ -103,7 +103,7 @@ class RetrievalEvaluator(Evaluator):
 
     def _match(self, pairs: Tensor, image_keys: Tensor, captions: list[str], revisit: Revisit) -> Tensor:
         """ITM's log-odds for (image, text) pairs sorted by image. Each process scores its own images."""
-        ids, device = tokenize(self.processor, captions), self.model.device
+        ids, device = tokenize(self.processor.tokenizer, captions), self.model.device
         groups = pairs[:, 1].split(pairs[:, 0].bincount(minlength=len(image_keys)).tolist())
         waiting = {key: texts for key, texts in zip(image_keys.tolist(), groups, strict=True) if len(texts)}
         mine = {}

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from hf_multiloss.common.private_names import require_names
 
-# torch sends fp32 matrix products to MKL, which runs at about half of oneDNN's speed on AMD processors.
-USE_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get(
-    "cpu_name", ""
+# torch sends fp32 matrix products to MKL, which has about half of oneDNN's speed on an AMD processor with
+# AVX-512. On one without, MKL is the faster.
+_IS_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+USE_ONEDNN = (
+    _IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 )
 if USE_ONEDNN:
     require_names(torch.ops.mkldnn, "_linear_pointwise")

@@ -41,11 +41,11 @@ class RunFacts:
             "training images": records,
             "seed": args.seed,
             "data_seed": args.data_seed,
-            "losses": {name: loss.weight for name, loss in model.losses.active.items()},
+            "losses": model.losses.weights,
             **{
                 f"the {option} of {name}": value
                 for name, loss in model.losses.active.items()
-                for option, value in vars(loss).items()
+                for option, value in (vars(loss) | {"weight": model.losses.weights[name]}).items()
                 if option in inspect.signature(type(loss)).parameters and isinstance(value, str | int | float)
             },
             **{name: getattr(args, name) for name in ("loss_schedule", "loss_balancing", "normalize_loss")},

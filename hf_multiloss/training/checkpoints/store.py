@@ -13,7 +13,7 @@ from hf_multiloss.common.processes import wait_for_all
 from hf_multiloss.common.run_files import LOGS, RUN_STATE
 from hf_multiloss.common.staging import STAGING, remove, staged
 from hf_multiloss.models.lora import ADAPTER_FOLDER, has_adapter, load_adapter, save_adapter
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints import run_folder
 from hf_multiloss.training.checkpoints.resume import RunFacts
 from hf_multiloss.training.hardware.model_handle import ModelHandle
@@ -24,6 +24,7 @@ class CheckpointStore(TrainerCallback):
 
     Attributes:
         facts: This run's, or those of the run that it goes on with.
+        last_saved: The folder of the last save, unless training has gone on since.
         model_files: Those of the last save.
     """
 
@@ -32,12 +33,14 @@ class CheckpointStore(TrainerCallback):
         self._first_run_state = {name: value.clone() for name, value in model.plain.losses.run_state.items()}
         self._resumed_from: Path | None = None
         self.facts = facts
+        self.last_saved: Path | None = None
         self.model_files: list[str] = []
 
     def begin_run(self, resume: str | bool | None) -> Path | None:
         """Claims the folder, and gives the checkpoint to go on from, if any."""
         args, model, folder = self._args, self._model.plain, Path(self._args.output_dir)
         self._resumed_from = checkpoint = run_folder.claim(folder, resume, args.overwrite_output_dir)
+        self.last_saved = None
         run_state = {name: value.clone() for name, value in self._first_run_state.items()}
         if checkpoint:
             self.facts = self.facts.continue_from(checkpoint, args.skip_bad_records)
@@ -64,6 +67,7 @@ class CheckpointStore(TrainerCallback):
         """Writes the model and its processor. With LoRA the model is merged, and the adapter beside it."""
         saves, is_adapted = self._args.should_save, self._model.has_adapter
         model = self._model.whole("cpu" if saves else "meta")
+        self.last_saved = folder
         if not saves:
             return
         with run_folder.explaining_failed_writes(folder), staged(folder) as stage:
@@ -97,7 +101,8 @@ class CheckpointStore(TrainerCallback):
                 self._add_to(stage / checkpoint.name, state)
         if args.should_save:
             keep = {checkpoint, Path(state.best_model_checkpoint or checkpoint)}
-            run_folder.rotate(folder, args.save_total_limit, keep)
+            with run_folder.explaining_failed_writes(folder):
+                run_folder.rotate(folder, args.save_total_limit, keep)
         wait_for_all()
         return checkpoint
 

@@ -2,14 +2,13 @@
 
 import copy
 import math
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from transformers import IntervalStrategy
 from transformers.trainer_utils import SaveStrategy
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 
 EVALUATIONS_PER_RUN = 5
 MOST_STEPS_BETWEEN_CHECKPOINTS = 2000
@@ -31,17 +30,18 @@ def choose_cadence(args: MultiLossArguments, steps_per_epoch: int, metric: str |
     """Fills in what the user left open, so that every evaluated model is also saved and can be the best.
 
     `metric` chooses the best model unless the user names another. It is None without evaluation data.
+    An epoch has no steps if the trainer only scores.
     """
     by_default = "no" if metric is None else "epoch" if args.save_strategy == "epoch" else "steps"
     evaluation = IntervalStrategy(args.eval_strategy or by_default)
     saving = SaveStrategy(args.save_strategy or ("epoch" if evaluation == "epoch" else "steps"))
-    eval_steps, save_steps = _intervals(args, steps_per_epoch)
+    eval_steps, save_steps = _intervals(args, steps_per_epoch or 1)
 
     in_time = saving == evaluation and (evaluation == "epoch" or eval_steps % save_steps == 0)
     can_keep_best = evaluation != "no" and (in_time or saving == "best")
-    if args.load_best_model_at_end and not can_keep_best:
+    if args.load_best_model_at_end and not can_keep_best and steps_per_epoch:
         raise InputError(f"--load_best_model_at_end {FOR_THE_BEST}, and evaluation data.")
-    if evaluation != "no" and saving != "no" and not can_keep_best:
+    if "no" not in (evaluation, saving) and not can_keep_best and steps_per_epoch:
         args.say(f"This run ends with its last model. Keeping the best {FOR_THE_BEST}.")
     keeps_best = can_keep_best and args.load_best_model_at_end is not False
 
@@ -52,13 +52,6 @@ def choose_cadence(args: MultiLossArguments, steps_per_epoch: int, metric: str |
     if follows_metric:
         scheduling = {"mode": "max" if greater else "min", **(scheduling or {})}
     return Cadence(evaluation, eval_steps, saving, save_steps, keeps_best, name, greater, scheduling)
-
-
-def check_metric(name: str | None, known: Collection[str]) -> None:
-    if name is not None and name.removeprefix("eval_") not in known:
-        raise InputError(
-            f'--metric_for_best_model: no metric is called "{name}". Choose from {", ".join(known)}.'
-        )
 
 
 def _intervals(args: MultiLossArguments, steps_per_epoch: int) -> list[int]:

@@ -6,7 +6,6 @@ import pkgutil
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from copy import copy
 from typing import Any
 
 import hf_multiloss
@@ -26,8 +25,10 @@ EXAMPLE = "losses: {itc: {temperature: 0.05}, mine: {class: my_module.MyLoss, we
 ITC_FLAGS = ("direction", "label_smoothing", "momentum", "queue_size", "alpha", "alpha_warmup_steps")
 
 
-def choose_losses(losses: str | Task | Mapping[str, Loss], args: Any) -> dict[str, Loss]:
-    """A preset's losses with the options in `args`, or those given. `args.loss_weights` reweighs both."""
+def choose_losses(
+    losses: str | Task | Mapping[str, Loss], args: Any
+) -> tuple[dict[str, Loss], dict[str, float]]:
+    """A preset's losses with the options in `args`, or those given, and any weights from the flag."""
     preset = task_called(losses) if isinstance(losses, str | Task) else None
     if args.losses and not preset:
         raise InputError(
@@ -35,7 +36,7 @@ def choose_losses(losses: str | Task | Mapping[str, Loss], args: Any) -> dict[st
         )
     chosen = _preset(preset, args) if preset else dict(losses)  # type: ignore[arg-type]
     if args.loss_weights is None:
-        return chosen
+        return chosen, {}
     weights = parse_weights(args.loss_weights)
     if unknown := [name for name in weights if name not in chosen]:
         if preset and not preset.stock_class and {"itm", "lm"} & set(unknown):
@@ -43,15 +44,7 @@ def choose_losses(losses: str | Task | Mapping[str, Loss], args: Any) -> dict[st
         raise InputError(
             f'--loss_weights: no loss is called "{unknown[0]}". Choose from {", ".join(chosen)}.'
         )
-    return {name: _reweighed(loss, weights.get(name, 0.0)) for name, loss in chosen.items()}
-
-
-def _reweighed(loss: Loss, weight: float) -> Loss:
-    """A copy that shares the user's parameters and run state, so that their loss keeps its weight."""
-    if isinstance(loss, Loss) and loss.weight != weight:
-        loss = copy(loss)
-        loss.weight = weight
-    return loss
+    return chosen, dict.fromkeys(chosen, 0.0) | weights
 
 
 def _preset(task: Task, args: Any) -> dict[str, Loss]:

@@ -17,7 +17,7 @@ from hf_multiloss.data.records import Records, without_images
 from hf_multiloss.objective.autograd import leaving_no_trace
 from hf_multiloss.objective.step import Step
 from hf_multiloss.tasks import TextKind
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.device import GIB, autocast, free_device_bytes
 from hf_multiloss.training.hardware.zero import zero_stage
 from hf_multiloss.training.weights.sketch import SKETCH_SIZE

@@ -18,7 +18,7 @@ from hf_multiloss.models.text_limits import limits_of
 from hf_multiloss.models.vocabulary import extend_vocabulary, fit_first_token
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.tasks import CAPTION, RETRIEVAL, SEARCH_FLAGS, VQA, Task, task_called
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.weight_syntax import check_scheduled
 from hf_multiloss.training.plan.losses import choose_losses
 from hf_multiloss.training.plan.records import RunData, find_classes
@@ -73,12 +73,12 @@ def attach_losses(
 ) -> None:
     """Gives the model its losses, and the parts that they need."""
     set_seed(args.seed)  # before losses, heads and adapters are made
-    chosen = choose_losses(model.losses.active or task if losses is None else losses, args)
-    used = [loss for loss in chosen.values() if isinstance(loss, Loss) and loss.weight > 0]
+    chosen, weights = choose_losses(model.losses.active or task if losses is None else losses, args)
+    used = [one for name, one in chosen.items() if isinstance(one, Loss) and weights.get(name, one.weight)]
     if data.records is not None and any("classifier" in loss.parts for loss in used):
         model.set_classes(find_classes(data.sets, model.classes))
     model.float()  # AdamW on half-precision weights gives NaN; autocast does the rest
-    model.set_losses(chosen, task, data.records or ())
+    model.set_losses(chosen, task, data.records or (), weights)
     check_scheduled(args.weight_points, model.losses.active)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.tasks import Task
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 
 LORA_LEARNING_RATE = 5e-4
 

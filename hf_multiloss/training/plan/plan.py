@@ -8,14 +8,14 @@ from hf_multiloss.common.errors import InputError
 from hf_multiloss.evaluation.evaluators.base import Evaluator
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.tasks import Task
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.resume import RunFacts
 from hf_multiloss.training.hardware.model_handle import ModelHandle
-from hf_multiloss.training.plan.cadence import Cadence, check_metric, choose_cadence
+from hf_multiloss.training.plan.cadence import Cadence, choose_cadence
 from hf_multiloss.training.plan.memory import MicroBatches, fit_to_memory
 from hf_multiloss.training.plan.optimizer import Rates, choose_rates
 from hf_multiloss.training.plan.records import RunData
-from hf_multiloss.training.step.bad_records import CarefulCollator
+from hf_multiloss.training.step.broken_records import CarefulCollator
 from hf_multiloss.training.step.loader import training_sampler
 from hf_multiloss.training.validator import evaluator_for
 
@@ -52,11 +52,17 @@ class RunPlan:
         ]
         # A stream has no epochs for evaluations to wait for.
         epoch = (
-            1 if records is None or is_streamed else len(training_sampler(records, args).rounds_per_step())
+            0
+            if records is None
+            else 1
+            if is_streamed
+            else len(training_sampler(records, args).rounds_per_step())
         )
         cadence = choose_cadence(args, epoch, metrics[0] if metrics else None)
-        if metrics and not has_own_metrics:
-            check_metric(cadence.metric_for_best_model, metrics)
+        name = cadence.metric_for_best_model
+        if name and metrics and epoch and not has_own_metrics and name.removeprefix("eval_") not in metrics:
+            known = ", ".join(metrics)
+            raise InputError(f'--metric_for_best_model: no metric is called "{name}". Choose from {known}.')
         micro_batches = MicroBatches.asked(args)
         if records is not None:
             careful = CarefulCollator.of(collator, plain, processor, records, keeps_places=True)

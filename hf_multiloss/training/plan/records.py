@@ -7,12 +7,12 @@ from torch.utils.data import Subset
 
 from hf_multiloss.common.errors import InputError, listing
 from hf_multiloss.data.bad_records import Survey, describe, skip_or_refuse
-from hf_multiloss.data.batches.samplers import is_stream, start_of
+from hf_multiloss.data.batches.samplers import first_records, is_stream
 from hf_multiloss.data.from_datasets import as_records
 from hf_multiloss.data.lengths import TextLimits
 from hf_multiloss.data.records import Records, label_of, name_of, without_images
 from hf_multiloss.tasks import TextKind
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 
 MOST_CLASSES = 100_000
 
@@ -33,7 +33,7 @@ class RunData:
             if args.max_steps <= 0:
                 raise InputError("A stream has no length, so it has no epochs. Give --max_steps.")
             self.stream = self.records
-            self.records = start_of(self.stream)
+            self.records = first_records(self.stream)
         if self.records is not None:
             _require_records(self.records, "training")
         named = evaluation if isinstance(evaluation, dict) else {} if evaluation is None else {"": evaluation}

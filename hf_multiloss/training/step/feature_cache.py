@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.objective.autograd import leaving_no_trace
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.device import GIB, autocast
 from hf_multiloss.training.hardware.zero import zero_stage
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.batches.samplers import DrawnRecords, StepSampler, StreamSampler, is_stream
 from hf_multiloss.data.records import Records
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 
 
 class StepLoader(DataLoader):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.common.processes import sum_over_processes
 from hf_multiloss.objective.step import Place, Step
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 
 
 def needs_first_pass(batches: Sequence[Any], looks_across_step: bool, exact: bool) -> bool:
@@ -34,21 +34,15 @@ def place_in_step(
         rounds = [make_step([batch], stable_key(seed, n), within=step) for n, batch in enumerate(batches)]
         return [one_round.places[0] for one_round in rounds]
     if needs_first_pass(batches, looks_across_step, exact):
-        _run_first_pass(model, batches, step, args.device)
+        # So that each micro-batch's real pass can compare its pairs with all of the step's.
+        with torch.no_grad():
+            embedded = [
+                model(**send_to_device(batch, args.device), place=place, first_pass=True).embeddings
+                for batch, place in zip(batches, step.places, strict=True)
+            ]
+        for name in embedded[0]:
+            step.share(name, [embeddings[name] for embeddings in embedded])
     return step.places
-
-
-@torch.no_grad()
-def _run_first_pass(
-    model: nn.Module, batches: Sequence[dict[str, Any]], step: Step, device: torch.device
-) -> None:
-    """Embeds every micro-batch, so that each one's real pass can compare its pairs with all of the step's."""
-    embedded = [
-        model(**send_to_device(batch, device), place=place, first_pass=True).embeddings
-        for batch, place in zip(batches, step.places, strict=True)
-    ]
-    for name in embedded[0]:
-        step.share(name, [embeddings[name] for embeddings in embedded])
 
 
 class LossLog:

@@ -13,9 +13,9 @@ from transformers import TrainerCallback, TrainerState
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.common.processes import sum_over_processes
 from hf_multiloss.objective.autograd import leaving_no_trace, with_gradient_of
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.model_handle import ModelHandle
-from hf_multiloss.training.step.bad_records import BadRecords
+from hf_multiloss.training.step.broken_records import BadRecords
 from hf_multiloss.training.step.feature_cache import FeatureCache
 from hf_multiloss.training.step.micro_batches import LossLog, needs_first_pass, place_in_step
 from hf_multiloss.training.weights.balancers import StepWeights
@@ -130,7 +130,7 @@ class StepRunner(TrainerCallback):
 
     def completed(self, logs: dict[str, float]) -> dict[str, float]:
         """`Trainer`'s logs, with each loss's means since the last ones, and this step's weights."""
-        if "loss" in logs:
+        if "loss" in logs and self.cache:  # in training
             step = self.step
             measured = step.measurement.logs(step.weights.weights) if step.measurement else {}
             logs = {"loss": logs["loss"], **self._means.take_means(), **logs, **step.weights.logs, **measured}

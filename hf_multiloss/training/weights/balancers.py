@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_multiloss.common.dominance import damping
 from hf_multiloss.common.processes import sum_over_processes
-from hf_multiloss.objective.loss import Loss
+from hf_multiloss.objective.objective import Objective
 from hf_multiloss.training.weights.monitor import Measurement
 
 NEW_NORMS_SHARE = 0.5  # of the running mean of each norm's logarithm
@@ -32,7 +32,7 @@ class StepWeights(NamedTuple):
 class Balancer:
     """Leaves the weights as they are."""
 
-    def __init__(self, losses: Mapping[str, Loss]) -> None:
+    def __init__(self, losses: Objective) -> None:
         self._losses = losses
 
     def balance(self, weights: dict[str, float]) -> dict[str, float]:
@@ -42,11 +42,11 @@ class Balancer:
         """From one step. `values` are this process's part of each loss."""
 
     def _state(self, name: str, key: str, start: list[float]) -> list[float]:
-        found = self._losses[name].run_state.get(key)
+        found = self._losses.active[name].run_state.get(key)
         return start if found is None else found.tolist()
 
     def _keep(self, name: str, key: str, values: list[float]) -> None:
-        self._losses[name].run_state[key] = torch.tensor(values)
+        self._losses.active[name].run_state[key] = torch.tensor(values)
 
 
 class GradientBalancer(Balancer):
@@ -56,7 +56,7 @@ class GradientBalancer(Balancer):
         known = {name: self._state(name, "log_norm", []) for name in weights}
         # Of the weights without their schedule, or this would undo it.
         factors = damping(
-            {name: self._losses[name].weight * math.exp(log[0]) for name, log in known.items() if log}
+            {name: self._losses.weights[name] * math.exp(log[0]) for name, log in known.items() if log}
         )
         return {name: weight * factors.get(name, 1) for name, weight in weights.items()}
 

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from hf_multiloss.models.base import HEADS
 from hf_multiloss.reporting.findings import diagnose
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.weight_syntax import Point
 from hf_multiloss.training.hardware.model_handle import ModelHandle
 from hf_multiloss.training.weights.balancers import BALANCERS, StepWeights
@@ -22,24 +22,24 @@ class LossWeights:
 
     def __init__(self, model: ModelHandle, args: MultiLossArguments) -> None:
         self._model, self._args = model, args
-        self._losses, self._schedule = model.plain.losses.active, args.weight_points
+        self._losses, self._schedule = model.plain.losses, args.weight_points
         self.balancer = BALANCERS[args.loss_balancing](self._losses)
 
     def at(self, done: int, total: int, reach: float) -> StepWeights:
         """`reach` is the share of new heads' gradient that gets to the towers."""
-        losses, new_heads = self._losses, self._model.plain.new_parts & set(HEADS)
+        given, new_heads = self._losses.weights, self._model.plain.new_parts & set(HEADS)
         scheduled = {
-            name: scheduled_weight(self._schedule.get(name, []), loss.weight, done, total)
-            for name, loss in losses.items()
+            name: scheduled_weight(self._schedule.get(name, []), weight, done, total)
+            for name, weight in given.items()
         }
         return StepWeights(
             self.balancer.balance(scheduled),
-            {name: scheduled[name] / losses[name].weight for name in self._schedule},
-            {name: reach for name, loss in losses.items() if reach < 1 and loss.parts & new_heads},
+            {name: scheduled[name] / given[name] for name in self._schedule},
+            {name: reach for name in given if reach < 1 and self._losses.active[name].parts & new_heads},
         )
 
     def wants_measurement(self, done: int, total: int) -> bool:
-        return len(self._losses) > 1 and is_due(done + 1, total, self._args)
+        return len(self._losses.active) > 1 and is_due(done + 1, total, self._args)
 
     def measure(self, batches: Sequence[dict[str, Any]]) -> Measurement | None:
         return measure(self._model.unsharded(), batches, self._args)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from hf_multiloss.models.base import HEADS
 from hf_multiloss.objective.autograd import leaving_no_trace, standing_in
-from hf_multiloss.training.arguments.arguments import MultiLossArguments
+from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.device import autocast
 from hf_multiloss.training.weights.sketch import GradientSketches, shared_by
 
 # As (measurements of a short run, most steps between two). One costs about two steps.
-WATCHING, BALANCING = (4, 100), (20, 20)
+WATCHING, STEERING = (4, 100), (20, 20)
 FP16_SCALES = (2.0**12, 2.0**4, 2.0**-4)  # as a gradient scaler would: the first that does not overflow
 
 
@@ -43,7 +43,7 @@ class Measurement(NamedTuple):
 def is_due(step: int, total: int, args: MultiLossArguments) -> bool:
     """`step` counts from 1. Balancing starts at once, since the first steps are the worst to get wrong."""
     balances = args.loss_balancing == "gradient"
-    count, longest = BALANCING if balances else WATCHING
+    count, longest = STEERING if balances else WATCHING
     interval = max(1, min(total // count, longest)) if args.monitor_steps is None else args.monitor_steps
     return interval > 0 and (step % interval == 0 or (balances and step == 1))
 

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 
 import pytest
-import torch
 
 from hf_multiloss import MultiLossArguments, MultiLossTrainer
 from tests.tiny import questions, records, three_losses, tiny, trainer_for
@@ -66,6 +65,13 @@ def test_replaced_arguments_keep_their_compiler_and_can_change_precision(tmp_pat
     args = MultiLossArguments(str(tmp_path), use_cpu=True, torch_compile_backend="eager", bf16=True)
     again = dataclasses.replace(args, bf16=False)
     assert (again.torch_compile_backend, again.precision) == ("eager", "no")
+    compiling = MultiLossArguments(str(tmp_path), use_cpu=True, torch_compile=True)
+    assert not dataclasses.replace(compiling, torch_compile=False).torch_compile
+
+
+def test_a_trainer_that_only_scores_takes_the_arguments_of_one_that_trains(tmp_path):
+    options = {"load_best_model_at_end": True, "metric_for_best_model": "cider", "save_strategy": "steps"}
+    assert len(trainer_for(tmp_path, **options).predict(records(2)).predictions) == 2
 
 
 def test_loss_weights_leave_the_users_losses_their_weights_and_train_their_parameters(tmp_path):
@@ -79,7 +85,7 @@ def test_loss_weights_leave_the_users_losses_their_weights_and_train_their_param
     logs = trainer.state.log_history[0]
     assert logs["loss"] == pytest.approx(2 * logs["loss_lm"] + 3 * logs["loss_itc"])
     assert losses["itc"].temperature().item() != temperature
-    assert torch.equal(losses["itc"].temperature(), trainer.model.losses["itc"].temperature())
+    assert trainer.model.losses["itc"] is losses["itc"]
 
 
 def test_the_plan_is_frozen(tmp_path):
