@@ -11,12 +11,13 @@ from importlib import import_module
 
 from hf_multiloss import exit_on_input_error
 from hf_multiloss.ablation.runs import Ablation
+from hf_multiloss.common.flags import Parser
 from hf_multiloss.tasks import TASKS
 
 
 @exit_on_input_error()
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--task", choices=list(TASKS), default="caption")

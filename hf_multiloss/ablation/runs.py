@@ -11,12 +11,15 @@ from hf_multiloss.ablation.settings import Setting, choose_settings
 from hf_multiloss.ablation.table import table
 from hf_multiloss.common import run_files
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.common.flags import overridden
+from hf_multiloss.common.processes import from_all_processes, on_first_process
 from hf_multiloss.common.staging import remove, write_whole
+from hf_multiloss.data.fingerprint import Fingerprint
+from hf_multiloss.experiment.data import fingerprint_source
 from hf_multiloss.experiment.flags import given_flags, parse_flags
 from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments.weight_syntax import check_scheduled
-from hf_multiloss.training.checkpoints import run_folder
+from hf_multiloss.training.checkpoints.run_folder import RunFolder, last_checkpoint
 from hf_multiloss.training.plan.losses import choose_losses
 
 TABLE, COMPARISON, RECORD = "table.md", "comparison.html", "ablation_run.json"
@@ -45,7 +48,13 @@ class Ablation:
         self._folder = Path(self._args.output_dir)
         self._settings = choose_settings(_weights(task, self._args), settings, subsets)
         # Now, and not after hours of other runs.
-        run_folder.claim(self._folder, resume=None, overwrite=False)
+        on_first_process(self._claim)
+        records = [run_files.read_object(one) for one in self._folder.glob(f"*/seed-*/{RECORD}")]
+        # All rows must have the same validation images.
+        self._by_position = not self._args.overwrite_output_dir and any(
+            one.get("by_position", one.get("format") == 1) for one in records
+        )
+        self._data = self._fingerprint_data()
         self._identities = {setting: self._identify(setting) for setting in self._settings}
         for setting, seed in product(self._settings, self._seeds):
             self._check_nothing_has_changed(setting, seed)
@@ -54,7 +63,9 @@ class Ablation:
         if self._args.overwrite_output_dir and self._args.process_index == 0:
             # All at once, or after an interruption the rest of the old runs would count as finished.
             for setting, seed in product(self._settings, self._seeds):
-                run_folder.clear(self._folder_of(setting, seed))
+                if (folder := RunFolder(self._folder_of(setting, seed))).holds_run():
+                    with folder.locked():
+                        folder.set_aside()
         for seed, setting in product(self._seeds, self._settings):
             self._run(recipe, setting, seed)
             gc.collect()  # a trainer holds its model in a cycle
@@ -71,22 +82,29 @@ class Ablation:
 
     def _run(self, recipe: Callable[[list[str]], Any], setting: Setting, seed: int) -> None:
         args, folder = self._args, self._folder_of(setting, seed)
-        found = (folder / run_files.METRICS).exists(), run_folder.last_checkpoint(folder) is not None
+        found = _is_finished(folder), last_checkpoint(folder) is not None
         is_done, resumes = from_all_processes(found)[0]
         args.say(f"\n=== {setting.name}, seed {seed}{': finished already' * is_done}")
         if is_done:
             return
         if args.process_index == 0:
-            record = {"format": 1, "trained_with": self._identities[setting], "resumed": resumes}
+            record = {"format": 2, "trained_with": self._identities[setting], "resumed": resumes}
+            record |= {"data": self._data[setting], "by_position": self._by_position}
             write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
         start = "--resume_from_checkpoint=true" if resumes else "--overwrite_output_dir"
-        recipe([*self._flags, *setting.flags, f"--seed={seed}", f"--output_dir={folder}", start])
+        own = [
+            f"--seed={seed}",
+            f"--output_dir={folder}",
+            start,
+            *["--hold_out_by_position"] * self._by_position,
+        ]
+        recipe(overridden(self._flags, setting.flags, own))
         for checkpoint in run_files.checkpoints(folder) if args.process_index == 0 else ():
             remove(checkpoint)  # with them, a dozen runs of the large model would fill 150 GB
 
     def _identify(self, setting: Setting) -> dict[str, str]:
         """Checks the setting, and gives what decides its results."""
-        flags = [*self._flags, *setting.flags]
+        flags = overridden(self._flags, setting.flags)
         given, (_, args) = given_flags(flags), parse_flags(flags, self._task)
         if refused := [name for name in REFUSED if name in given]:
             raise InputError(f"--{refused[0]} does not apply to an ablation: {REFUSED[refused[0]]}.")
@@ -97,12 +115,32 @@ class Ablation:
         facts = {"--task": self._task, "number of processes": args.world_size, "precision": args.precision}
         return {name: str(value) for name, value in (named | facts).items()}
 
+    def _claim(self) -> None:
+        RunFolder(self._folder).claim(resume=None, overwrite=False)
+        if (self._folder / TABLE).exists() and not any(self._folder.glob(f"*/seed-*/{RECORD}")):
+            raise InputError(
+                f'"{self._folder / TABLE}" would be replaced. Choose another --output_dir, or move it.'
+            )
+
+    def _fingerprint_data(self) -> dict[Setting, dict[str, Fingerprint]]:
+        """Each source is read once, though a setting may name its own."""
+        recipes = {
+            one: parse_flags(overridden(self._flags, one.flags), self._task)[0] for one in self._settings
+        }
+        distinct = {repr(recipe): recipe for recipe in recipes.values()}
+        found = {key: fingerprint_source(recipe) for key, recipe in distinct.items()}
+        return {setting: found[repr(recipe)] for setting, recipe in recipes.items()}
+
     def _check_nothing_has_changed(self, setting: Setting, seed: int) -> None:
         folder, now = self._folder_of(setting, seed), self._identities[setting]
-        has_progress = (folder / run_files.METRICS).exists() or run_files.checkpoints(folder)
-        if has_progress and not self._args.overwrite_output_dir:
-            then = run_files.read_object(folder / RECORD).get("trained_with", {})
-            if differing := sorted(name for name in then | now if then.get(name) != now.get(name)):
+        if (_is_finished(folder) or run_files.checkpoints(folder)) and not self._args.overwrite_output_dir:
+            record, data = run_files.read_object(folder / RECORD), self._data[setting]
+            then = record.get("trained_with", {})
+            differing = sorted(name for name in then | now if then.get(name) != now.get(name))
+            earlier = {split: Fingerprint(*one) for split, one in record.get("data", data).items()}
+            if earlier.keys() != data.keys() or not all(data[one].matches(earlier[one]) for one in data):
+                differing.append("dataset: its records have changed")
+            if differing:
                 raise InputError(
                     f'"{folder}" was trained with another {differing[0]}. Choose another --output_dir, or '
                     "train all runs again with --overwrite_output_dir."
@@ -117,6 +155,10 @@ class Ablation:
 
     def _folder_of(self, setting: Setting, seed: int) -> Path:
         return self._folder / setting.folder / f"seed-{seed}"
+
+
+def _is_finished(folder: Path) -> bool:
+    return (folder / run_files.METRICS).exists() and not (folder / run_files.EARLIER).exists()
 
 
 def _weights(task: str, args: Any) -> dict[str, float]:

@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from hf_multiloss.common.errors import InputError, counted, exit_on_input_error, listing
+from hf_multiloss.common.flags import Parser
 from hf_multiloss.common.run_files import REPORT
 from hf_multiloss.data.bad_records import FIX_OR_SKIP
 from hf_multiloss.data.lengths import WITHOUT_A_MODEL
@@ -15,7 +16,7 @@ from hf_multiloss.data.options import DataOptions, options_in
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="hf-multiloss", description="Check data, convert a checkpoint, or use a trained model."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -114,7 +115,7 @@ def _report(options: argparse.Namespace) -> None:
 
     runs = [Path(run) for run in options.runs]
     target = Path(options.output or ("comparison.html" if runs[1:] else runs[0] / REPORT))
-    write_report_or_raise(runs, target)
+    write_report_or_raise(runs, target, is_named=bool(options.output))
     print(target)
 
 

@@ -1,6 +1,9 @@
 """The exceptions that the user can act on, and the wording that their messages share."""
 
+import io
 import os
+import re
+import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -26,7 +29,10 @@ def cause_of(error: Exception) -> str:
 
 @contextmanager
 def exit_on_input_error() -> Iterator[None]:
-    """Ends a command with the error's message and no traceback. Works as a decorator too."""
+    """Ends a command with one message and no traceback, if the fault is no bug. Works as a decorator too."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it would have a Western code page
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         yield
     except (InputError, TrainingStopped) as error:
@@ -34,6 +40,21 @@ def exit_on_input_error() -> Iterator[None]:
         time.sleep(SECONDS_FOR_THE_FIRST_PROCESS * (int(os.environ.get("LOCAL_RANK", 0)) > 0))
         # A data-loading worker puts its traceback in front of the message.
         sys.exit("error: " + str(error).rpartition(f"{__name__}.InputError: ")[2].strip())
+    except KeyboardInterrupt:
+        print("\nInterrupted. What was saved is whole.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # whoever read the output, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|allocate memory|not enough memory", str(error)
+        ):
+            raise
+        sys.exit(
+            "error: Out of memory. Try a smaller batch, or in training --activation_checkpointing, "
+            "--max_texts_per_image or a smaller --image_size."
+        )
 
 
 def counted(count: int, thing: str) -> str:

@@ -1,11 +1,14 @@
 """The only module that talks to the process group. Every process must make the same calls."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
+
+from hf_multiloss.common.errors import InputError
 
 T = TypeVar("T")
 
@@ -38,3 +41,16 @@ def gathered(weight: Tensor) -> AbstractContextManager:
 
 def wait_for_all() -> None:
     PartialState().wait_for_everyone()
+
+
+def on_first_process(work: Callable[[], T]) -> T:
+    """Every process gets its result, or raises its `InputError`."""
+    outcome: Any = None
+    if PartialState().process_index == 0:
+        try:
+            outcome = work()
+        except InputError as error:
+            outcome = error
+    if isinstance(outcome := from_all_processes(outcome)[0], InputError):
+        raise outcome
+    return outcome

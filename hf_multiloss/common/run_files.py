@@ -7,16 +7,27 @@ from typing import Any
 from hf_multiloss.common.errors import InputError
 
 LOGS, METRICS, PREDICTIONS = "trainer_state.json", "all_results.json", "predictions.jsonl"
-RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS)
-REPORT, THUMBNAILS = OF_THE_REPORT = "report.html", "thumbnails.json"
+REPORT, THUMBNAILS = "report.html", "thumbnails.json"
+RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS, THUMBNAILS)
 FACTS, RUN_STATE = "multiloss_run.json", "loss_state.safetensors"  # in a checkpoint that can resume
-UPLOADING = "_uploading"
+UPLOADING, LOCK = "_uploading", ".lock"
+# While it exists, the model and results beside it are those of a run that is being replaced.
+EARLIER = "_earlier_run"
+# Every report that we have written has this near its start.
+_REPORT_MARK = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'"
 
 
 def checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
     steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
     return sorted((path for path, step in steps.items() if step.isdigit()), key=lambda path: int(steps[path]))
+
+
+def is_our_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _REPORT_MARK in file.read(1000)
 
 
 def read_object(path: Path) -> dict[str, Any]:

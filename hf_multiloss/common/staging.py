@@ -1,27 +1,57 @@
-"""Writing files so that a kill or a full disk never leaves half of one under its real name."""
+"""Writing files so that a kill or a full disk leaves the old ones or the new ones, and never a mixture."""
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 STAGING, LEAVING = "_writing", "_removing"
+CONFIG = "config.json"
+_OUTDATED, _REPLACED = ".outdated", ".replaced"
 
 
 @contextmanager
-def staged(folder: Path, name: str = STAGING) -> Iterator[Path]:
-    """What is written to the given place replaces its namesakes in `folder`, once all of it is written."""
+def staged(folder: Path, name: str = STAGING, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """Once all is written to the given place, it replaces its namesakes and the `outdated` in `folder`."""
     stage = folder / name
+    finish_writing(folder, name)
     discard(stage)
     stage.mkdir(parents=True)
     try:
         yield stage
-        # The config comes last: without it, nothing takes the folder for a model.
-        for path in sorted(stage.iterdir(), key=lambda path: (path.name == "config.json", path)):
-            _put_in_place(path, folder / path.name)
+        for path in filter(Path.is_file, stage.rglob("*")):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        for place in (_OUTDATED, _REPLACED):
+            (stage / place).mkdir()
+        for old in outdated:
+            (stage / _OUTDATED / old).touch()
+        stage.replace(f"{stage}-whole")  # from here on there is no way back
+        finish_writing(folder, name)
     finally:
+        finish_writing(folder, name)  # after Ctrl-C, the rest
         discard(stage)
+
+
+def finish_writing(folder: Path, name: str = STAGING) -> None:
+    """Moves in what is whole but not yet in place. It only renames, and can be interrupted and repeated."""
+    whole = folder / f"{name}-whole"
+    if not whole.is_dir():
+        return
+    # The config goes first and comes last: without it, nothing takes the folder for a model.
+    if (whole / CONFIG).exists():
+        (folder / CONFIG).unlink(missing_ok=True)
+    for mark in whole.glob(f"{_OUTDATED}/*"):
+        if (folder / mark.name).exists():
+            (folder / mark.name).replace(whole / _REPLACED / mark.name)
+        mark.unlink()
+    for new in sorted(whole.iterdir(), key=lambda path: path.name == CONFIG):
+        if new.name not in (_OUTDATED, _REPLACED):
+            if new.is_dir() and (folder / new.name).is_dir():
+                (folder / new.name).replace(whole / _REPLACED / new.name)
+            new.replace(folder / new.name)
+    discard(whole)
 
 
 def write_whole(target: Path, text: str) -> None:
@@ -40,14 +70,3 @@ def remove(folder: Path) -> None:
 
 def discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def _put_in_place(written: Path, target: Path) -> None:
-    """Renames a file or folder once its bytes are on the disk."""
-    for path in [written, *written.rglob("*")]:
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-    if written.is_dir() and target.is_dir():
-        remove(target)
-    written.replace(target)

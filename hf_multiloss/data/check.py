@@ -16,7 +16,7 @@ from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError, counted
 from hf_multiloss.data.arrow import each_row, with_columns, without, without_places
 from hf_multiloss.data.images import content_id, open_image
-from hf_multiloss.data.lengths import TextLimits
+from hf_multiloss.data.lengths import TextLimits, count_fault
 from hf_multiloss.data.records import Record, entries_of, texts_in
 from hf_multiloss.data.rows import PLACES
 from hf_multiloss.tasks import TextKind
@@ -118,6 +118,9 @@ def _check_split(
         lengths = _count_tokens([text for entry in entries for text, _ in texts_in(entry)], limits, tokens)
         for index, row in chunk:
             sound = {kind: _short_enough(row, kind, lengths, limits, findings) for kind in kinds}
+            for kind in kinds:
+                if fault := count_fault(len(sound[kind]), kind):
+                    findings.notices.append(f"{row[PLACES[kind]][0]}: the image {fault}")
             if fault := probes[row["image_id"]].fault:
                 place = next(row[column][0] for column in PLACES.values() if column in row)
                 findings.problems.append(f"{place}: {fault}")

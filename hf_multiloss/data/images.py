@@ -5,6 +5,8 @@ import io
 import os
 import struct
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from hf_multiloss.common.folders import files_under
 ImageSource = str | os.PathLike[str] | Image.Image | dict[str, Any]
 
 MAX_PIXELS = 150_000_000
+LARGE = 25_000_000  # pixels, of four bytes each
+LARGEST_FACTOR = 32
 IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 _TURN_FOR_ORIENTATION = {
@@ -36,7 +40,8 @@ def open_image(source: ImageSource, least_side: int | None = None) -> Image.Imag
     `source` is a path, a PIL image or the `{"bytes", "path"}` of an undecoded `datasets.Image`.
     An animation gives its first frame. A PIL image is never changed; one that needs nothing done
     is returned itself. With `least_side`, a JPEG is decoded at down to an eighth of its size, as far as both
-    sides keep that length. That is faster, and finds the same faults.
+    sides keep that length. That is faster, and finds the same faults. Any other image is shrunk so
+    if it is very large.
     """
     if not isinstance(source, str | os.PathLike | Image.Image | dict):
         raise InputError(f"{source!r:.60} is not an image. Give a path or a PIL image.")
@@ -47,8 +52,10 @@ def open_image(source: ImageSource, least_side: int | None = None) -> Image.Imag
             _refuse_huge(image)
             if least_side:
                 image.draft(None, (least_side, least_side))
+            if least_side and image.width * image.height > LARGE:
+                return _thread_for_large_images(os.getpid()).submit(_shrunk, image, least_side).result()
             return _as_shown(image)
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, MemoryError, Image.DecompressionBombError) as error:
         raise InputError(f"{_name_of(source)}: {_explain(error)}") from error
 
 
@@ -106,6 +113,8 @@ def _explain(error: Exception) -> str:
         return "no such image file. Check the path."
     if isinstance(error, Image.DecompressionBombError):
         return f"the image has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
+    if isinstance(error, MemoryError):
+        return "the image does not fit into memory. Shrink it."
     if isinstance(error, UnidentifiedImageError):
         return "not an image, or in a format that Pillow cannot read. Save it as JPEG or PNG, or remove it."
     return f"the image cannot be read ({error}). Replace the file, or remove it."
@@ -114,6 +123,26 @@ def _explain(error: Exception) -> str:
 def _refuse_huge(image: Image.Image) -> None:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
+
+
+@cache
+def _thread_for_large_images(_process: int) -> ThreadPoolExecutor:
+    """A batch of them would fill the memory. A lock is not enough, since each thread keeps what it frees."""
+    return ThreadPoolExecutor(1)
+
+
+def _shrunk(image: Image.Image, least_side: int) -> Image.Image:
+    """In strips, since making an image RGB copies it several times."""
+    image.load()
+    factor = max(1, min(min(image.size) // least_side, LARGEST_FACTOR))
+    turn = _TURN_FOR_ORIENTATION.get(_orientation_of(image))
+    small = Image.new("RGB", tuple(-(-side // factor) for side in image.size))  # type: ignore[arg-type]
+    rows = image.height if image.mode in ("I", "F") else factor * 16  # their white depends on all pixels
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        small.paste(_to_rgb(strip).reduce(factor), (0, top // factor))
+    image.close()
+    return small if turn is None else small.transpose(turn)
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

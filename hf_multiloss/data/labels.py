@@ -96,7 +96,9 @@ def _match(rows: list[Row], images: list[_Image], folder: Path) -> tuple[dict[_I
         name = _plain(portable[row.image])
         fits = whole.get(_plain(posixpath.join(folder, name))) or whole.get(name) or by_ending.get(name)
         found = fits or next((whole[ending] for ending in _endings(name) if ending in whole), set())
-        if len(ids := sorted({image.id for image in found})) > 1:
+        if len(found) > 1:
+            ids = sorted({image.id for image in found})
+            ids = ids if ids[1:] else sorted(image.path for image in found)  # joined sets may share an id
             problems.append(f'{row.place}: "{row.image}" could be "{ids[0]}" or "{ids[1]}"')
             continue
         for image in found:

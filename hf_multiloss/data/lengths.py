@@ -1,10 +1,11 @@
-"""How long a text may be. The check, the trainer, the predictor and the model all ask here."""
+"""How long a text may be, and how many an image may have. All that needs to know asks here."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 BLIP_TOKENS = 512
+MOST_TEXTS_PER_IMAGE = 1000  # an image's texts cannot be split over micro-batches
 
 _WORD_OR_MARK = re.compile(r"[\u4e00-\u9fff]|[^\W_\u4e00-\u9fff]+|[^\w\s]")
 
@@ -15,6 +16,15 @@ def length_fault(tokens: int, most: int, text: str | None = None, is_exact: bool
     subject = "a text" if text is None else f'the text "{text:.40}..."'
     count = f"{tokens:,}" if is_exact else f"at least {tokens:,}"
     return f"{subject} has {count} tokens, but the model takes at most {most}. Shorten it."
+
+
+def count_fault(texts: int, kind: str) -> str | None:
+    if texts <= MOST_TEXTS_PER_IMAGE:
+        return None
+    return (
+        f"has {texts:,} {kind}, but a step takes at most {MOST_TEXTS_PER_IMAGE:,} of one image. Check the "
+        "image column, or for a training image give --max_texts_per_image."
+    )
 
 
 @dataclass(frozen=True)

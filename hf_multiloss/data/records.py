@@ -129,3 +129,11 @@ def texts_in(entry: str | Question) -> list[tuple[str, bool]]:
     if isinstance(entry, str):
         return [(entry, True)]
     return [(entry.with_best_answer, False), *((answer, True) for answer in entry.answers)]
+
+
+def image_of(record: Record) -> Any:
+    if record.get("image") is None:
+        raise InputError(
+            f'A record has no "image", only {list(record)}. One looks like {EXAMPLES["captions"]}.'
+        )
+    return record["image"]

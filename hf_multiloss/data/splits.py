@@ -1,14 +1,19 @@
-"""Names of splits, and seeded subsets of records."""
+"""Names of splits, holding images out, and seeded subsets of records."""
 
 from __future__ import annotations
 
 import random
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from bisect import bisect
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.records import has_image_paths
+from hf_multiloss.common.chunks import batches_of
+from hf_multiloss.common.errors import InputError, counted
+from hf_multiloss.common.keys import stable_key
+from hf_multiloss.data.images import content_id
+from hf_multiloss.data.records import Record
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -35,21 +40,35 @@ def split_mentioned(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
-def hold_out(records: Dataset, seed: int) -> tuple[Dataset, Dataset]:
-    """Returns (train, validation), with a seeded tenth of the images, from 1 to 1,000, in validation."""
-    image_of_record = _image_keys(records)
-    images = list(dict.fromkeys(image_of_record))
+def lot_of(record: Record) -> float:
+    """From 0 to 1, by the image's bytes alone. No seed, order or other record has a say in it."""
+    return stable_key(content_id(record["image"]) or str(record.get("image_id"))) / 2**63
+
+
+def highest_held_out(lots: Iterable[float]) -> float:
+    """Images up to this lot are held out: about a tenth, but at least one, and not all."""
+    distinct = sorted(set(lots))
+    if len(distinct) < 2:
+        raise _too_few(len(distinct))
+    return distinct[min(max(bisect(distinct, HELD_OUT_SHARE), 1), MAX_HELD_OUT, len(distinct) - 1) - 1]
+
+
+def hold_out(records: Dataset) -> tuple[Dataset, Dataset]:
+    """Returns (train, validation). Adding records never brings a training image into validation."""
+    with ThreadPoolExecutor() as pool:
+        lots = [lot for chunk in batches_of(records, 256) for lot in pool.map(lot_of, chunk)]
+    highest = highest_held_out(lots)
+    return _divide(records, [lot <= highest for lot in lots])
+
+
+def hold_out_by_position(records: Dataset, seed: int) -> tuple[Dataset, Dataset]:
+    """As runs of format 1 did, so that they can go on."""
+    images = list(dict.fromkeys(ids := records["image_id"][:]))
     if len(images) < 2:
-        raise InputError(
-            f"The training data has {len(images)} image(s) and no validation split, so none can be held out "
-            "for validation. Add images, or a validation split."
-        )
+        raise _too_few(len(images))
     count = min(max(round(len(images) * HELD_OUT_SHARE), 1), MAX_HELD_OUT)
     held_out = set(random.Random(seed).sample(images, count))
-    return (
-        _select(records, (row for row, image in enumerate(image_of_record) if image not in held_out)),
-        _select(records, (row for row, image in enumerate(image_of_record) if image in held_out)),
-    )
+    return _divide(records, [image in held_out for image in ids])
 
 
 def sample(records: Dataset, limit: int | None, seed: int) -> Dataset:
@@ -61,13 +80,16 @@ def sample(records: Dataset, limit: int | None, seed: int) -> Dataset:
     return _select(records, random.Random(seed).sample(range(len(records)), limit))
 
 
-def _image_keys(records: Dataset) -> Sequence[Hashable]:
-    """Tells images apart without decoding them: by id, else by path, else one per record."""
-    if "image_id" in records.column_names:
-        return records["image_id"][:]
-    if has_image_paths(records):
-        return records["image"][:]
-    return range(len(records))
+def _too_few(images: int) -> InputError:
+    return InputError(
+        f"The training data has {counted(images, 'distinct image')} and no validation split, so none can be "
+        "held out for validation. Add images, or a validation split."
+    )
+
+
+def _divide(records: Dataset, is_held_out: list[bool]) -> tuple[Dataset, Dataset]:
+    rows = [[row for row, held in enumerate(is_held_out) if held == side] for side in (False, True)]
+    return _select(records, rows[0]), _select(records, rows[1])
 
 
 def _select(records: Dataset, rows: Iterable[int]) -> Dataset:

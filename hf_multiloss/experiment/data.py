@@ -2,22 +2,28 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 
 from hf_multiloss.common.errors import MAX_LISTED, InputError, counted, listing
-from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.common.folders import user_path
+from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.processes import from_all_processes, on_first_process
 from hf_multiloss.data.bad_records import describe, skip_or_refuse
 from hf_multiloss.data.check import check, collecting_notices, probe_images
+from hf_multiloss.data.fingerprint import Fingerprint
+from hf_multiloss.data.formats.text import read_bytes
 from hf_multiloss.data.labels import add_labels
 from hf_multiloss.data.lengths import WITHOUT_A_MODEL, TextLimits
 from hf_multiloss.data.load import Reading, read_source
 from hf_multiloss.data.options import options_in
 from hf_multiloss.data.records import entries_of
-from hf_multiloss.data.sources.streams import hold_out_start, start_of
-from hf_multiloss.data.splits import MAX_HELD_OUT, hold_out, sample
+from hf_multiloss.data.sources.streams import hold_out_start, hold_out_start_by_position, start_of
+from hf_multiloss.data.splits import MAX_HELD_OUT, hold_out, hold_out_by_position, sample
 from hf_multiloss.experiment.demo import scenes
 from hf_multiloss.experiment.demo.scenes import DEMO_FOLDER, DEMO_SCENES
 from hf_multiloss.experiment.flags import RecipeArguments
@@ -25,7 +31,8 @@ from hf_multiloss.models.backbones import DEFAULT_TEXT
 from hf_multiloss.models.text_limits import open_text_limits
 from hf_multiloss.tasks import TextKind
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.checkpoints import run_folder
+from hf_multiloss.training.checkpoints.resume import RunFacts
+from hf_multiloss.training.checkpoints.run_folder import RunFolder
 
 SEE_ALL = "`hf-multiloss check` lists them all."
 
@@ -42,7 +49,11 @@ def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, 
     With `--streaming`, train is a stream and the others are lists.
     """
     folder = Path(args.output_dir)
-    run_folder.claim(folder, args.resume_from_checkpoint, args.overwrite_output_dir)
+    files = recipe.dataset_name, recipe.image_folder, recipe.labels_file, recipe.answers_file, recipe.config
+    wishes = args.resume_from_checkpoint, args.overwrite_output_dir, recipe.model_name_or_path, files
+    # The trainer would refuse too, but only once the data is read and the model loaded.
+    checkpoint = on_first_process(partial(RunFolder(folder).claim, *wishes)).checkpoint
+    by_position = recipe.hold_out_by_position or bool(checkpoint and RunFacts.read(checkpoint).format == 1)
     source = recipe.dataset_name
     if source is None:
         args.say("No --dataset_name was given, so this is the demo, on generated scenes.")
@@ -53,9 +64,9 @@ def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, 
     with collecting_notices() as notices:
         found = read_source(source, options_in(recipe), recipe.streaming)
         if isinstance(found, Reading):
-            stream, reading = None, _cut_to_limits(found, recipe, args)
+            stream, reading = None, _cut_to_limits(found, recipe, args, by_position)
         else:
-            stream, reading = _cut_streams(source, found, recipe, args)
+            stream, reading = _cut_streams(source, found, recipe, args, by_position)
     data = _checked(reading, notices, recipe.task.texts, _text_limits(recipe, args), args)
     if recipe.labels_file is not None:
         data = add_labels(data, recipe.labels_file)
@@ -67,13 +78,32 @@ def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, 
     return DemoSplits(data) if recipe.dataset_name is None else data
 
 
-def _cut_to_limits(reading: Reading, recipe: RecipeArguments, args: MultiLossArguments) -> Reading:
+def fingerprint_source(recipe: RecipeArguments) -> dict[str, Fingerprint]:
+    """Of each whole split, or of a stream's start."""
+    if recipe.dataset_name is None:
+        return {}
+    with collecting_notices():  # the run will tell them
+        found = read_source(recipe.dataset_name, options_in(recipe), recipe.streaming)
+    if not isinstance(found, Reading):
+        splits = {split: list(islice(stream, MAX_HELD_OUT)) for split, stream in found.items()}
+        return {split: Fingerprint.of(records) for split, records in splits.items()}
+    prints = {split: Fingerprint.of(records) for split, records in found.data.items()}
+    for file in filter(None, (recipe.labels_file, recipe.answers_file)):
+        prints[file] = Fingerprint(0, stable_key(read_bytes(user_path(file))), [])
+    return prints
+
+
+def _cut_to_limits(
+    reading: Reading, recipe: RecipeArguments, args: MultiLossArguments, by_position: bool
+) -> Reading:
     data, seed = dict(reading.data), args.sampling_seed
     limits = _limits(recipe, args)
     try:
         _require_splits(reading.source, data, limits)
         if "validation" not in data:
-            data["train"], data["validation"] = hold_out(data["train"], seed)
+            data["train"], data["validation"] = (
+                hold_out_by_position(data["train"], seed) if by_position else hold_out(data["train"])
+            )
             _say_held_out(data["validation"], args)
     except InputError:
         if reading.problems:  # The bad rows may be why so little is left.
@@ -83,7 +113,11 @@ def _cut_to_limits(reading: Reading, recipe: RecipeArguments, args: MultiLossArg
 
 
 def _cut_streams(
-    source: str, streams: dict[str, IterableDataset], recipe: RecipeArguments, args: MultiLossArguments
+    source: str,
+    streams: dict[str, IterableDataset],
+    recipe: RecipeArguments,
+    args: MultiLossArguments,
+    by_position: bool,
 ) -> tuple[IterableDataset, Reading]:
     """The training stream, and the start of the others in memory."""
     if recipe.labels_file is not None:
@@ -98,7 +132,8 @@ def _cut_streams(
         data[split], faults = start_of(streams.get(split, ()), f"{source}, {split}", limit or MAX_HELD_OUT)
         problems += faults
         if split == "validation" and not (len(data[split]) or faults):
-            train, data[split] = hold_out_start(train, f"{source}, held out", limit or MAX_HELD_OUT)
+            divide = hold_out_start_by_position if by_position else hold_out_start
+            train, data[split] = divide(train, f"{source}, held out", limit or MAX_HELD_OUT)
             _say_held_out(data[split], args)
         elif not (len(data[split]) or faults):
             raise InputError(f'"{source}" has no {split} split.')

@@ -1,5 +1,6 @@
 """A recipe's flags, from the command line and a YAML file."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
@@ -10,7 +11,7 @@ import yaml
 from transformers import HfArgumentParser
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.common.flags import flag
+from hf_multiloss.common.flags import Parser, flag
 from hf_multiloss.data.formats.text import read_candidates
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.experiment.demo.scenes import DEMO_TRAINING
@@ -34,6 +35,7 @@ class RecipeArguments(DataOptions):
     image_size: int | None = flag(None, "Side of the images in pixels. By default the checkpoint's.")
     max_train_samples: int | None = flag(None, "Train on a seeded random subset of this many images.")
     max_eval_samples: int | None = flag(None, "Evaluate on a seeded random subset of this many images.")
+    hold_out_by_position: bool = flag(False, "Choose validation images as the first release did.")
     streaming: bool = flag(False, "Read the training data as it is used. Needs --max_steps.")
     config: str | None = flag(None, "A YAML file of flags. The command line overrides it.")
 
@@ -59,7 +61,7 @@ class RecipeArguments(DataOptions):
         return not (self.dataset_name or self.model_name_or_path or self.backbones)
 
 
-class _Parser(HfArgumentParser):
+class _Parser(Parser, HfArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse would print the usage first, which runs to hundreds of lines.
         raise InputError(f"{message}. See --help.")
@@ -87,6 +89,8 @@ def parse_flags(
         recipe, args = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
     except ValueError as error:  # how TrainingArguments reports flags that do not go together
         raise InputError(str(error)) from error
+    # Trackers such as wandb upload the command line.
+    sys.argv[:] = [word.replace(args.hub_token, "<token>") if args.hub_token else word for word in sys.argv]
     recipe.task, recipe.default_model = task_called(task), default_model
     if recipe.streaming and args.max_steps < 1:
         raise InputError("A stream has no length, so --streaming needs --max_steps.")

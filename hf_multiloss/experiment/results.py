@@ -14,7 +14,7 @@ from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.reporting import scores
 from hf_multiloss.reporting.gallery import keep_thumbnails
 from hf_multiloss.reporting.report import sparing_the_run, write_report
-from hf_multiloss.training.checkpoints.run_folder import explaining_failed_writes
+from hf_multiloss.training.checkpoints.run_folder import RunFolder, explaining_failed_writes
 from hf_multiloss.training.plan.records import evaluation_records
 from hf_multiloss.training.trainer import MultiLossTrainer
 
@@ -33,6 +33,7 @@ def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: An
         test: Any = trainer.predict(data["test"])
         metrics |= test.metrics
         rows["test"] = _prediction_rows(trainer.cases(data["test"]), test)
+    metrics |= trainer.plan.judge.improvement(metrics)
     if trainer.is_world_process_zero():
         _save(trainer, metrics, rows)
     args.say(summary(metrics, rows["validation"]))
@@ -40,7 +41,7 @@ def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: An
         kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
         args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
     if args.write_report and trainer.is_world_process_zero():
-        _write_report(trainer, data["validation"])
+        _write_report(trainer, data["validation"], _scored(after, before))
     _say_what_comes_next(trainer, isinstance(data, DemoSplits))
 
 
@@ -51,7 +52,7 @@ def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
 
 def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
     folder = Path(trainer.args.output_dir)
-    with explaining_failed_writes(folder), staged(folder) as stage:
+    with RunFolder(folder).locked(), explaining_failed_writes(folder), staged(folder) as stage:
         trainer.state.save_to_json(str(stage / run_files.LOGS))
         (stage / run_files.METRICS).write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
         for split, predictions in rows.items():
@@ -61,13 +62,13 @@ def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, 
             )
 
 
-def _write_report(trainer: MultiLossTrainer, validation: Records) -> None:
+def _write_report(trainer: MultiLossTrainer, validation: Records, scored: list[int]) -> None:
     folder, asks = Path(trainer.args.output_dir), trainer.plan.task.answers
     with sparing_the_run():
         records = evaluation_records(validation, trainer.args)
         counts = (len(questions_of(record)) if asks else 1 for record in without_images(records))
-        record_of_row = [index for index, count in enumerate(counts) for _ in range(count)]
-        keep_thumbnails(folder, lambda row: records[record_of_row[row]]["image"])
+        record_of_case = [index for index, count in enumerate(counts) for _ in range(count)]
+        keep_thumbnails(folder, lambda row: records[record_of_case[scored[row]]]["image"])
     if write_report([folder], folder / run_files.REPORT):
         trainer.args.say(f"\nOpen the report in a browser: {folder / run_files.REPORT}")
 
@@ -75,9 +76,15 @@ def _write_report(trainer: MultiLossTrainer, validation: Records) -> None:
 def _prediction_rows(cases: list[dict[str, Any]], after: Any, before: Any = None) -> list[dict[str, Any]]:
     earlier = [{"before": text} for text in before.predictions] if before else [{}] * len(cases)
     return [
-        case | {"prediction": text} | more
-        for case, text, more in zip(cases, after.predictions, earlier, strict=False)  # there may be no texts
+        cases[case] | {"prediction": after.predictions[case]} | earlier[case]
+        for case in _scored(after, before)
     ]
+
+
+def _scored(*outputs: Any) -> list[int]:
+    """The cases that each output has a prediction for. A skipped image has none, nor has every model."""
+    columns = zip(*(one.predictions for one in outputs if one), strict=True)
+    return [case for case, texts in enumerate(columns) if None not in texts]
 
 
 def _table(metrics: dict[str, float]) -> Iterator[str]:

@@ -21,7 +21,7 @@ from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.dual_encoder import DualEncoder, DualEncoderConfig
 from hf_multiloss.models.layers.text import EncodedImages
-from hf_multiloss.models.pretrained import load_processor, model_type
+from hf_multiloss.models.pretrained import load_processor, read_config
 
 BATCH_SIZE = 8
 
@@ -203,5 +203,5 @@ class Predictor:
 
 
 def load_any_model(name: str | os.PathLike) -> MultiLossModel:
-    is_dual = model_type(name, {}) == DualEncoderConfig.model_type
+    is_dual = read_config(name, {}).get("model_type") == DualEncoderConfig.model_type
     return (DualEncoder if is_dual else MultiLossBlip).from_pretrained(name)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
@@ -20,9 +21,10 @@ from hf_multiloss.models.pretrained import (
     NO_HUB_CODE,
     check_nothing_is_missing,
     hub_name,
-    model_type,
     opening,
+    read_config,
 )
+from hf_multiloss.models.token_rows import resize_vocabulary
 from hf_multiloss.objective.autograd import with_gradient_of
 from hf_multiloss.objective.loss import EMBEDDING_PARTS, Loss
 from hf_multiloss.objective.objective import MultiLossOutput, Objective
@@ -68,7 +70,8 @@ class MultiLossModel(PreTrainedModel):
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike, *args: Any, **options: Any) -> Self:  # type: ignore[override]
         """As in `transformers`, but in fp32 by default, and a missing weight is an error."""
-        if (kind := model_type(name, options, cls.opening_advice)) != cls.config_class.model_type:  # type: ignore[union-attr]
+        saved = read_config(name, options, cls.opening_advice)
+        if (kind := saved.get("model_type")) != cls.config_class.model_type:  # type: ignore[union-attr]
             found = f'a "{kind}" model' if kind else "no model config"
             raise InputError(f'"{name}" holds {found}, not {cls.title}. {cls.opening_advice}')
         if "torch_dtype" not in options:
@@ -81,6 +84,9 @@ class MultiLossModel(PreTrainedModel):
         if model._forget_extras_if_only_they_lack(report["missing_keys"]):
             model, report = load(**options | {"config": model.config})
         check_nothing_is_missing(name, report["missing_keys"])
+        if "multiloss" not in saved:
+            model._adopt_stock_checkpoint(str(name), saved)
+        model.origin = Path(name, options.get("subfolder") or "").resolve() if Path(name).is_dir() else None
         if hub_name(name):
             model.earlier_base_models = model.contents.base_models or []
             model.contents.base_models = [str(name)]
@@ -152,6 +158,17 @@ class MultiLossModel(PreTrainedModel):
 
     def set_image_size(self, size: int, processor: Any) -> None:
         raise NotImplementedError
+
+    def resize_token_embeddings(
+        self,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        mean_resizing: bool = True,
+    ) -> Any:
+        """As in `transformers`: give it `len(tokenizer)`. New rows are drawn at random."""
+        if new_num_tokens is not None:
+            resize_vocabulary(self, new_num_tokens, pad_to_multiple_of)
+        return self.get_input_embeddings()
 
     def new_parameters(self) -> list[nn.Parameter]:
         """Parameters that start from nothing: those of new heads and of the losses."""
@@ -235,6 +252,7 @@ class MultiLossModel(PreTrainedModel):
         )
         self.new_parts: set[str] = set()
         self.new_tokens = 0
+        self.origin: Path | None = None  # the folder that it was opened from
         self.earlier_base_models: list[str] = []  # those of the Hub model that it was opened from
         self._record_contents()
         self.post_init()
@@ -273,6 +291,9 @@ class MultiLossModel(PreTrainedModel):
 
     def _fresh(self, module: Any) -> Any:
         return module.apply(self._init_weights)
+
+    def _adopt_stock_checkpoint(self, name: str, saved: Mapping[str, Any]) -> None:
+        """Gives it the defaults that its config has no place for."""
 
     def _forget_extras_if_only_they_lack(self, missing_weights: Collection[str]) -> bool:
         return False

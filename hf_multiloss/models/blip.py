@@ -14,13 +14,16 @@ from transformers.image_utils import SizeDict
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.models.base import HEADS, MultiLossModel
-from hf_multiloss.models.config import MultiLossConfig
+from hf_multiloss.models.config import CAPTION_PROMPT, MultiLossConfig
 from hf_multiloss.models.layers.search import TextSearch
 from hf_multiloss.models.layers.text import EncodedImages, TextDecoder, TextTower, VocabularyHead
 from hf_multiloss.models.layers.text_layer import Seen
 from hf_multiloss.models.layers.vision import VisionEmbeddings, VisionTower
 from hf_multiloss.models.pretrained import ADVICE
+from hf_multiloss.objective.autograd import reshape_in_place
 from hf_multiloss.tasks import CAPTION, RETRIEVAL, Task
+
+SALESFORCE_CAPTIONERS = ("salesforce/blip-image-captioning-base", "salesforce/blip-image-captioning-large")
 
 
 class MultiLossBlip(MultiLossModel, GenerationMixin):
@@ -69,7 +72,7 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         if size <= 0 or size % vision.patch_size:
             raise InputError(f"The image size is {size}. Give a multiple of {vision.patch_size}.")
         embeddings, side = self.vision_model.embeddings, size // vision.patch_size
-        embeddings.position_embedding.data = embeddings.positions(side, side).detach().contiguous()
+        reshape_in_place(embeddings.position_embedding, embeddings.positions(side, side).detach())
         vision.image_size = size
         processor.image_processor.size = SizeDict(height=size, width=size)
 
@@ -242,6 +245,20 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
             init.normal_(module.class_embedding, std=self.config.initializer_range)
             init.normal_(module.position_embedding, std=self.config.initializer_range)
 
+    def _adopt_stock_checkpoint(self, name: str, saved: Mapping[str, Any]) -> None:
+        text, search = saved.get("text_config") or {}, self.generation_config
+        # Old releases of `transformers` wrote every default into the config, so that one beam is no choice.
+        if search.num_beams == 1 and (
+            text.get("num_beams") == 1 or search.to_dict().get("_from_model_config")
+        ):
+            search.num_beams = None
+        # A downloaded copy has no name, but its config still has the version that converted it.
+        is_original = (
+            name.lower() in SALESFORCE_CAPTIONERS or text.get("transformers_version") == "4.26.0.dev0"
+        )
+        if self.task.captions and is_original:
+            self.contents.prompt = CAPTION_PROMPT
+
     def _forget_extras_if_only_they_lack(self, missing_weights: Collection[str]) -> bool:
         return self.config.forget_extras_if_only_they_lack(missing_weights)
 
@@ -249,6 +266,22 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         super()._record_contents()
         self._tied_weights_keys = _aliases(self, owner=self.task.stock_parts[0])
         self.all_tied_weights_keys = self.get_expanded_tied_weights_keys()
+
+
+def fit_image_size(model: Any, processor: Any, must: bool = False) -> None:
+    """Gives BLIP the size that its processor has. Ours would run at any, but stock code runs wrongly."""
+    if not isinstance(model, MultiLossBlip):
+        return
+    images, patch = processor.image_processor, model.config.vision_config.patch_size
+    height, width = (dict(images.size).get(side) for side in ("height", "width"))
+    if images.do_resize and height and height == width and height % patch == 0:
+        model.set_image_size(height, processor)
+    elif must:
+        raise InputError(
+            f"Stock BLIP needs square images whose side is a multiple of {patch}, but the processor gives "
+            f"{dict(images.size) if images.do_resize else 'any size'}. Call "
+            "model.set_image_size(side, processor)."
+        )
 
 
 def _aliases(model: nn.Module, owner: str) -> dict[str, str]:

@@ -9,6 +9,8 @@ from transformers import BlipConfig
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.tasks import CAPTION, TASKS, Task
 
+CAPTION_PROMPT = "a picture of"  # that BLIP's authors trained their captioners with
+
 FORMAT = 1
 TASK_OF_CLASS = {task.stock_class: task for task in TASKS.values() if task.stock_class}
 
@@ -26,6 +28,7 @@ class Contents:
         prompt: The text that every caption was trained to follow.
         shared_text: Whether encoder and decoder share all but self-attention. None for a dual encoder.
         base_models: The Hub names of what it started from. A model opened from a folder keeps that folder's.
+        run: A random mark of a run that pushes, by which it knows its own model on the Hub.
     """
 
     task: Task
@@ -36,6 +39,7 @@ class Contents:
     prompt: str = ""
     shared_text: bool | None = None
     base_models: list[str] | None = None
+    run: str | None = None
 
     def updated(self, entry: Mapping[str, Any] | None) -> Self:
         """With what a saved entry says."""

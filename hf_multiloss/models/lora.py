@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.models.base import HEADS, MultiLossModel
-from hf_multiloss.models.vocabulary import vocabulary_parameters
+from hf_multiloss.models.token_rows import vocabulary_parameters
 
 IN_FULL = (*HEADS, "losses")
 # The vocabulary head is the word embedding too, so merging an adapter into one would change the other.
@@ -27,8 +27,10 @@ def add_adapter(model: MultiLossModel, config: LoraConfig, frozen: Collection[st
 
     `frozen` names the model's children that get no adapters.
     """
-    if not isinstance(config, LoraConfig) or config.task_type is not None:
-        raise InputError("Give a LoraConfig with no task_type.")
+    if not isinstance(config, LoraConfig) or config.peft_type != "LORA" or config.task_type is not None:
+        raise InputError(
+            "Give a plain LoraConfig with no task_type. Other kinds, such as AdaLoRA, do not work here."
+        )
     config = copy.deepcopy(config)
     excluded = [NEVER_ADAPTED, *_patterns(config.exclude_modules), *(rf"{name}\..*" for name in frozen)]
     config.exclude_modules = "|".join(excluded)

@@ -34,10 +34,11 @@ def opening(what: str, name: str | os.PathLike, advice: str = ADVICE) -> Iterato
         raise InputError(f'Cannot open the {what} of "{name}": {cause}. {advice}') from error
 
 
-def model_type(name: str | os.PathLike, options: Mapping[str, Any], advice: str = ADVICE) -> str | None:
+def read_config(name: str | os.PathLike, options: Mapping[str, Any], advice: str = ADVICE) -> dict[str, Any]:
+    """As the file has it."""
     locating = {key: options[key] for key in LOCATING_OPTIONS if key in options}
     with opening("config", name, advice):
-        return PreTrainedConfig.get_config_dict(name, **locating)[0].get("model_type")
+        return PreTrainedConfig.get_config_dict(name, **locating)[0]
 
 
 def hub_name(source: object) -> str | None:

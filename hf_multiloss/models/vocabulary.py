@@ -4,21 +4,45 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import torch
 from tokenizers.models import WordPiece
 from tokenizers.processors import BertProcessing
-from torch import nn
 
 from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.batches.ids import ANSWER_START, QUESTION_START, TEXT_START
 from hf_multiloss.models.blip import MultiLossBlip
-from hf_multiloss.models.layers.text import VocabularyHead
+from hf_multiloss.models.layers.text import TextEmbeddings
+from hf_multiloss.models.token_rows import add_rows, move_markers
 
 # Above an English set's odd "café", and far below any language that is written with accents or vowel signs.
 SHARE_OF_TEXTS_WITH_MARKS = 0.05
 WORDS_AT_ONCE = 10_000
-COSINE_OF_UNTRAINED_ROWS = 0.8  # with the mean row
+
+
+def fit_special_tokens(model: MultiLossBlip, tokenizer: Any, seed: int) -> None:
+    """Tells BLIP the tokenizer's ids for the end and for padding, and keeps its markers clear of any word."""
+    text, ends = model.config.text_config, tokenizer("")["input_ids"]
+    if len(ends) != 2:
+        raise InputError(
+            "BLIP needs a tokenizer that puts a token before and after each text, as BERT's does."
+        )
+    if len(tokenizer) > text.vocab_size:
+        raise InputError(
+            f"The tokenizer has {len(tokenizer):,} tokens, but the model only {text.vocab_size:,}. Use its "
+            "own, or call model.resize_token_embeddings(len(tokenizer))."
+        )
+    if ends[1] != text.sep_token_id:
+        text.sep_token_id = text.eos_token_id = model.generation_config.eos_token_id = ends[1]
+    if tokenizer.pad_token_id not in (None, text.pad_token_id):
+        text.pad_token_id = model.generation_config.pad_token_id = tokenizer.pad_token_id
+        for module in model.modules():
+            if isinstance(module, TextEmbeddings):
+                module.word_embeddings.padding_idx = tokenizer.pad_token_id
+    is_taken = text.bos_token_id < len(tokenizer) and text.bos_token_id != ends[0]
+    first = tokenizer.get_vocab().get(ANSWER_START, len(tokenizer) if is_taken else text.bos_token_id)
+    if first != text.bos_token_id:
+        add_rows(model, max(0, first + 2 - text.vocab_size), [], seed)
+        move_markers(model, first)
 
 
 def fit_first_token(tokenizer: Any, text_config: Any, asks_questions: bool) -> None:
@@ -67,15 +91,8 @@ def extend_vocabulary(model: Any, tokenizer: Any, texts: Collection[str], seed: 
         continuing_subword_prefix=backend.model.continuing_subword_prefix,
     )
     used = {token.id for word in words for token in backend.model.tokenize(word) if not token.value.isascii()}
-    _add_rows(model, len(new), sorted(row for row in used if row < rows), seed)
+    add_rows(model, len(new), sorted(row for row in used if row < rows), seed)
     return new
-
-
-def vocabulary_parameters(model: Any) -> list[nn.Parameter]:
-    """Those with a row for each token."""
-    return list(
-        dict.fromkeys(weight for layer in _layers(model) for weight in layer.parameters(recurse=False))
-    )
 
 
 def _reserve_markers(tokenizer: Any, text_config: Any) -> None:
@@ -98,8 +115,9 @@ def _has_marks(text: str) -> bool:
     """Or anything else that the same step takes apart, such as Korean syllables."""
     if text.isascii():
         return False
-    apart = unicodedata.normalize("NFD", text)
-    return len(apart) > len(text) or any(unicodedata.category(one) == "Mn" for one in apart)
+    return any(
+        len(unicodedata.normalize("NFD", one)) > 1 or unicodedata.category(one) == "Mn" for one in set(text)
+    )
 
 
 def _words_of(backend: Any, texts: Iterable[str]) -> set[str]:
@@ -118,37 +136,3 @@ def _missing_tokens(model: WordPiece, words: set[str]) -> list[str]:
         for place, character in enumerate(word)
     }
     return sorted(token for token in needed if model.token_to_id(token) is None)
-
-
-def _layers(model: Any) -> list[Any]:
-    inputs = [module for name, module in model.named_modules() if name.endswith(".word_embeddings")]
-    outputs = [module.decoder for module in model.modules() if isinstance(module, VocabularyHead)]
-    return [model.get_input_embeddings(), *inputs, *outputs]
-
-
-@torch.no_grad()
-def _add_rows(model: Any, count: int, foreign: list[int], seed: int) -> None:
-    """In place, which keeps the sharing. New rows are random, as long as the old ones, and around zero.
-
-    The mean row would be a poor centre: training pushes every token that never occurs towards it. For the
-    same reason the `foreign` tokens that lie there are drawn anew. Most of BLIP's Chinese ones do.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    for weight in vocabulary_parameters(model):
-        if weight.ndim == 1:
-            weight.data = torch.cat([weight, weight.mean().expand(count)])
-            continue
-        nearness = torch.cosine_similarity(weight[foreign], weight.mean(0, keepdim=True)).tolist()
-        untrained = [
-            row for row, one in zip(foreign, nearness, strict=True) if one > COSINE_OF_UNTRAINED_ROWS
-        ]
-        noise = torch.randn(count + len(untrained), weight.shape[1], generator=generator).to(weight)
-        drawn = noise * weight.square().mean().sqrt()
-        weight.data = torch.cat([weight, drawn[:count]])
-        weight[untrained] = drawn[count:]
-    for layer in _layers(model):
-        setattr(
-            layer, "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features", len(layer.weight)
-        )
-    model.config.text_config.vocab_size += count
-    model.new_tokens += count

@@ -47,3 +47,10 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
 def with_gradient_of(value: Tensor, source: Tensor, scale: float | Tensor = 1.0) -> Tensor:
     """Exactly `value`, with `scale` times its gradient sent to `source`."""
     return value.detach() + (source - source.detach()) * scale
+
+
+def reshape_in_place(weight: Tensor, values: Tensor) -> None:
+    """Gives a parameter values of another shape, and keeps it the same object for all who share it."""
+    # Only a change of type makes autograd forget the old shape, which any earlier output would keep alive.
+    weight.grad, weight.data = None, values.new_empty(0, dtype=torch.complex64)
+    weight.data = values.detach().contiguous()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,12 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.staging import write_whole
+from hf_multiloss.publishing.signature import PLOT, signed
 from hf_multiloss.reporting import charts, scores
 from hf_multiloss.reporting.plots import Chart, Line, draw
 from hf_multiloss.reporting.runs import Run
 
-CARD, PLOT, EARLIER_CARD = "README.md", "losses.png", "README.earlier.md"
-SIGNATURE = "<!-- Written by hf_multiloss: {} -->\n"  # with a hash of the rest, which tells an edited card
 NOT_FOR_GENERATE = ("max_length", "transformers_version", "_from_model_config", "use_cache")
 
 
@@ -40,13 +39,9 @@ class Card:
     has_adapter: bool
     extra: Mapping[str, Any]
 
-    def write(self, folder: Path, warn: Callable[[str], None]) -> list[str]:
-        """Gives the files' names. A README.md that a person wrote or edited is kept under another name."""
+    def write(self, folder: Path, name: str) -> list[str]:
+        """Gives the names of any pictures."""
         has_plot = self._draw(folder / PLOT)
-        card = folder / CARD
-        if card.exists() and not _is_as_written(card.read_text(encoding="utf-8", errors="replace")):
-            kept = card.replace(next(one for one in _names_for(folder / EARLIER_CARD) if not one.exists()))
-            warn(f'The model card takes the place of "{card}", which is now "{kept.name}".')
         templates = Environment(
             loader=PackageLoader("hf_multiloss.publishing"),
             undefined=StrictUndefined,
@@ -65,8 +60,8 @@ class Card:
             metric_names=scores.shown_names(self.metrics),
             plot=PLOT if has_plot else None,
         )
-        card.write_text(text + SIGNATURE.format(stable_key(text)), encoding="utf-8")
-        return [CARD, *[PLOT] * has_plot]
+        write_whole(folder / name, signed(text))
+        return [PLOT] * has_plot
 
     def _metadata(self) -> ModelCardData:
         task, licences = self.model.task, set(self.bases.values())
@@ -120,15 +115,6 @@ def _search_options(model: Any) -> dict[str, Any]:
         and not name.endswith("_token_id")
         and not name.startswith("output_")
     }
-
-
-def _is_as_written(text: str) -> bool:
-    body = text.rpartition(SIGNATURE.partition("{")[0])[0]
-    return text == body + SIGNATURE.format(stable_key(body))
-
-
-def _names_for(path: Path) -> Sequence[Path]:
-    return [path, *(path.with_stem(f"{path.stem}{number}") for number in range(2, 1000))]
 
 
 def _as_markdown_text(value: object) -> str:

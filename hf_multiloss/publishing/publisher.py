@@ -2,19 +2,27 @@
 
 import json
 import os
+import re
+import secrets
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib.metadata import version
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from huggingface_hub import RepoCard
+
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.common.processes import on_first_process
 from hf_multiloss.common.run_files import LOGS, UPLOADING, read_object
-from hf_multiloss.common.staging import discard, write_whole
+from hf_multiloss.common.staging import CONFIG, discard, write_whole
 from hf_multiloss.models.pretrained import hub_name
 from hf_multiloss.publishing.repository import Repository, UploadFailed, licence_of
+from hf_multiloss.publishing.signature import CARD, NEW_CARD, PLOT, is_as_written, was_ours
+from hf_multiloss.reporting.scores import setback
 
 METADATA = ("language", "license", "model_name")
 CARD_OPTIONS = (*METADATA, "tags", "finetuned_from", "tasks", "dataset_tags", "dataset", "dataset_args")
@@ -42,36 +50,72 @@ class Outcome(NamedTuple):
     scores: Mapping[str, float]
     log_history: list[dict[str, Any]]
     has_adapter: bool
+    is_unfinished: bool
 
 
 class Publisher:
     """What goes up is the model, its processor and a card. The run's other files hold captions and paths."""
 
     def __init__(self, model: Any, args: Any) -> None:
-        self._model, self._args = model, args
+        self.model, self._args = model, args
+        self._token, args.hub_token = args.hub_token, None  # whoever pickles the arguments would keep it
+        self._run: str | None = None
+        self._has_written_card = False
         self._repository = Repository("")
         self._worker = ThreadPoolExecutor(max_workers=1)  # in turn, so that no upload overwrites a later one
         self._last: Future | None = None
         self._card_options: dict[str, Any] = {}
 
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """For callbacks. Some build a stock `Trainer` from the arguments, which would push everything."""
+        args = self._args
+        pushes, self._token = args.push_to_hub, args.hub_token or self._token
+        args.push_to_hub, args.hub_token = False, None
+        try:
+            yield
+        finally:
+            args.push_to_hub = pushes
+
     def open(self, token: str | None, private: bool | None, revision: str | None) -> str:
         """Makes the repository, checks write access, and gives its full name. Every process must call it."""
         args = self._args
         name = args.hub_model_id or Path(args.output_dir).resolve().name
-        token, revision = token or args.hub_token, revision or args.hub_revision
-        found: Any = None
-        if args.process_index == 0:
-            try:
-                private = args.hub_private_repo if private is None else private
-                repository = Repository.open(name, revision, token, private)
-                if (found := repository.name) != self._repository.name:
-                    args.say(repository.describe())
-            except InputError as error:
-                found = error
-        if isinstance(found := from_all_processes(found)[0], InputError):
-            raise found
-        self._repository = Repository(found, revision, token)
-        return found
+        token, revision = token or args.hub_token or self._token, revision or args.hub_revision
+
+        def open_here() -> str:
+            repository = Repository.open(
+                name, revision, token, args.hub_private_repo if private is None else private
+            )
+            if repository.name != self._repository.name:
+                args.say(repository.describe())
+            return repository.name
+
+        self._repository = Repository(on_first_process(open_here), revision, token)
+        return self._repository.name
+
+    def begin_run(self, checkpoint: Path | None) -> None:
+        """A starting model's mark is another run's. Every process must call it."""
+        resumed = read_object(checkpoint / CONFIG)["multiloss"].get("run") if checkpoint else None
+        self.model.contents.run = self._run = resumed or self._run
+        if self._args.push_to_hub:
+            self.mark_model()
+            on_first_process(self._refuse_to_replace)
+
+    def mark_model(self) -> bool:
+        """Tells whether the mark is new, and so not yet saved."""
+        if is_new := self.model.contents.run is None:
+            self.model.contents.run = self._run = secrets.token_hex(8)
+        return is_new
+
+    def objection(self, outcome: Outcome) -> str | None:
+        """Why this model should not go up, if it should not."""
+        if self._args.push_any_result or not (outcome.is_unfinished or setback(outcome.scores)):
+            return None
+        fault = (
+            "its training did not finish" if outcome.is_unfinished else "it is worse than the starting model"
+        )
+        return f"The model is saved but not pushed, since {fault}. --push_any_result pushes it all the same."
 
     def offer_checkpoint(self, checkpoint: Path, files: Sequence[str], is_last: bool) -> None:
         """Uploads it in the background, if `hub_strategy` wants it."""
@@ -97,7 +141,10 @@ class Publisher:
         """Uploads the files with a card. Gives the commit, or unless `blocking` a future of it."""
         if self._args.process_index != 0:
             return None
-        files = [*files, *self.write_card(folder, outcome)]
+        if self._last:  # so that what the Hub holds is settled
+            self._last.result()
+        self._refuse_to_replace()
+        files = [*files, *self._card_for_hub(folder, outcome)]
         upload = self._worker.submit(self._repository.upload_model, folder, files, message)
         if blocking:
             return upload.result()
@@ -110,11 +157,13 @@ class Publisher:
             raise InputError(f'A model card has no option "{unknown[0]}". It has {", ".join(CARD_OPTIONS)}.')
         self._card_options |= options
 
-    def write_card(self, folder: Path, outcome: Outcome) -> list[str]:
-        """Gives the names of its files."""
+    def write_card(
+        self, folder: Path, outcome: Outcome, metadata: Mapping[str, Any] | None = None
+    ) -> list[str]:
+        """Gives the names of any pictures. The user's options overrule `metadata`, and that ours."""
         from hf_multiloss.publishing.card import Card  # here, so that training needs no matplotlib
 
-        model, args, options = self._model, self._args, self._card_options
+        model, args, options = self.model, self._args, self._card_options
         target = self._repository.name or args.hub_model_id or folder.resolve().name
         own_bases = model.contents.base_models or []
         # A model that is pushed back to where it came from is not its own base.
@@ -133,14 +182,48 @@ class Publisher:
         return Card(
             target,
             model,
-            {name: licence_of(name, args.hub_token) for name in bases},
+            {name: licence_of(name, args.hub_token or self._token) for name in bases},
             datasets[0] if datasets else None,
             {name: value for name, value in settings.items() if value is not None},
             outcome.scores,
             outcome.log_history,
             outcome.has_adapter,
-            {name: value for name, value in extra.items() if value is not None},
-        ).write(folder, args.warn)
+            {**(metadata or {}), **{name: value for name, value in extra.items() if value}},
+        ).write(folder, self._make_room_for_card(folder))
+
+    def _refuse_to_replace(self) -> None:
+        if not self._args.overwrite_hub_model:
+            self._repository.refuse_to_replace(self.model.contents.run)
+
+    def _make_room_for_card(self, folder: Path) -> str:
+        """Gives the name to write it under. Nothing that a person wrote is lost."""
+        card = folder / CARD
+        text = card.read_text("utf-8", "replace") if card.exists() else ""
+        if self._has_written_card and was_ours(text) and not is_as_written(text):
+            self._args.warn(f'You have edited "{card}", so it stays. The new card is "{NEW_CARD}".')
+            return NEW_CARD
+        for path in [card] * (not is_as_written(text)) + [folder / PLOT] * (not was_ours(text)):
+            if path.exists():
+                names = (path.with_stem(f"{path.stem}.earlier{number}") for number in chain([""], count(2)))
+                kept = path.replace(next(name for name in names if not name.exists()))
+                self._args.warn(f'The model card takes the place of "{path}", which is now "{kept.name}".')
+        self._has_written_card = True
+        return CARD
+
+    def _card_for_hub(self, folder: Path, outcome: Outcome) -> list[str]:
+        """Gives its files. A card that was edited on the Hub stays, and of a bare one the metadata does."""
+        remote = self._repository.card()
+        is_bare = not re.sub(r"(?s)\A\s*---.*?\n---", "", remote).strip()
+        metadata = RepoCard(remote).data.to_dict() if remote.strip() and is_bare else None
+        pictures = self.write_card(folder, outcome, metadata)
+        local = (folder / CARD).read_text("utf-8", "replace")
+        if is_bare or is_as_written(remote) or remote == local:
+            return [CARD, *pictures]
+        write_whole(folder / NEW_CARD, local)
+        self._args.warn(
+            f'The card on the Hub was written or edited by hand, so it stays. The new one is "{NEW_CARD}".'
+        )
+        return [NEW_CARD, *pictures]
 
     @property
     def _is_idle(self) -> bool:
@@ -152,13 +235,15 @@ class Publisher:
             write_whole(snapshot / LOGS, json.dumps(state | {"best_model_checkpoint": Path(best).name}))
         message = f"Training in progress, step {state['global_step']}"
         try:
-            self._repository.upload_model(snapshot, files, message)
+            self._refuse_to_replace()
+            stale_card = [CARD, PLOT] * is_as_written(self._repository.card())  # it tells of other weights
+            self._repository.upload_model(snapshot, files, message, stale_card)
             if place := {"checkpoint": "last-checkpoint", "all_checkpoints": name}.get(
                 self._args.hub_strategy
             ):
                 self._repository.upload_checkpoint(snapshot, place, f"{message}, checkpoint")
-        except UploadFailed as error:  # no fault of the network is worth the run
-            self._args.warn(f"{name} was not uploaded, and training goes on. {error.cause}")
+        except (UploadFailed, InputError) as error:  # no fault of the network is worth the run
+            self._args.warn(f"{name} was not uploaded, and training goes on. {str(error).splitlines()[0]}")
         finally:
             discard(snapshot)
 

@@ -1,29 +1,29 @@
 """A model's repository on the Hub. Only files that are named go up, and no message holds the token."""
 
+import json
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from huggingface_hub import HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 
 from hf_multiloss.common.errors import InputError, TrainingStopped, cause_of
+from hf_multiloss.publishing.signature import CARD
 
 # What an earlier push may have left, and what would be taken for a part of the new model.
 REPLACED = ("adapter/*", "model*.safetensors", "model.safetensors.index.json")
+A_MODEL = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.onnx", "*.gguf")
 LOG_IN = "Log in with `hf auth login` and a token that may write, and check --hub_model_id."
 
 
 class UploadFailed(TrainingStopped):
     """The model is whole on the disk."""
-
-    @property
-    def cause(self) -> str:
-        return str(self).partition("\n")[0]
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Repository:
         """Makes it if need be, and checks that it can be written and is as private as asked."""
         api = HfApi(token=token)
         with _explained(InputError, f'Cannot push to "{name}"', LOG_IN, token):
-            name = api.create_repo(name, private=private, exist_ok=True).repo_id
+            name = api.create_repo(name, private=private is not False, exist_ok=True).repo_id
             try:  # an existing repository is given back to a token that can only read, too
                 api.auth_check(name, write=True)
             except HfHubHTTPError as error:
@@ -54,19 +54,54 @@ class Repository:
         return cls(name, revision, token)
 
     def describe(self) -> str:
-        """Where a push goes, who can see it, and what it replaces."""
+        """Where a push goes, and who can see it."""
         api, seen = self._api, ""
         with suppress(Exception):
             seen = {True: ", which is private", False: ", which is PUBLIC"}[api.model_info(self.name).private]  # type: ignore[index]
-        replaces = " The model that it holds will be replaced." * ("config.json" in self._files())
-        return f"Pushing to {api.endpoint}/{self.name}{seen}.{replaces}"
+        return f"Pushing to {api.endpoint}/{self.name}{seen}."
 
-    def upload_model(self, folder: Path, files: Sequence[str], message: str | None) -> Any:
+    def refuse_to_replace(self, run: str | None) -> None:
+        """Raises if it holds a model that is not this run's, or if that cannot be told."""
+        api = self._api
+        with _explained(InputError, f'Cannot look into "{self.name}"', LOG_IN, self.token):
+            files = api.list_repo_files(self.name, revision=self.revision)
+            if not any(fnmatch(name, pattern) for name in files for pattern in A_MODEL):
+                return
+            heads = {api.model_info(self.name, revision=one).sha for one in (None, self.revision)}
+            if (
+                self.revision not in (None, "main") and len(heads) == 1
+            ):  # a fresh branch: main keeps the model
+                return
+            config = self.read("config.json") if "config.json" in files else None
+        with suppress(ValueError, KeyError, TypeError):
+            if json.loads(config or "")["multiloss"]["run"] == run:
+                return
+        raise InputError(
+            f'"{self.name}" holds a model that this run did not push. Give another --hub_model_id, or '
+            "replace it with --overwrite_hub_model."
+        )
+
+    def card(self) -> str:
+        """Empty if it has none."""
+        with _explained(UploadFailed, f'Cannot read the card of "{self.name}"', "", self.token):
+            try:
+                return self.read(CARD)
+            except RemoteEntryNotFoundError:
+                return ""
+
+    def read(self, file: str) -> str:
+        with TemporaryDirectory() as folder:
+            path = self._api.hf_hub_download(self.name, file, revision=self.revision, cache_dir=folder)
+            return Path(path).read_text("utf-8", "replace")
+
+    def upload_model(
+        self, folder: Path, files: Sequence[str], message: str | None, outdated: Sequence[str] = ()
+    ) -> Any:
         """One commit, so the repository never holds half a model."""
         stale = [
             name
             for name in self._files()
-            if name not in files and any(fnmatch(name, one) for one in REPLACED)
+            if name not in files and any(fnmatch(name, one) for one in (*REPLACED, *outdated))
         ]
         flags = {"--include": files, "--delete": stale, "--revision": [self.revision] * bool(self.revision)}
         options = [str(word) for flag, values in flags.items() for value in values for word in (flag, value)]

@@ -68,7 +68,8 @@ def read_runs(folders: Sequence[Path], log_history: list[dict] | None = None) ->
 def _read(name: str, folder: Path, log_history: list[dict] | None) -> Run:
     if not folder.is_dir():
         raise InputError(f'"{folder}" is not a folder. Give the --output_dir of a run.')
-    final, planned = _state(folder), 0
+    is_being_replaced = (folder / run_files.EARLIER).exists()
+    final, planned = {} if is_being_replaced else _state(folder), 0
     if log_history is not None:
         logs = _entries(log_history)
     else:
@@ -83,7 +84,7 @@ def _read(name: str, folder: Path, log_history: list[dict] | None) -> Run:
         if isinstance(state.get("max_steps"), int) and state.get("global_step") != state["max_steps"]:
             planned = state["max_steps"]
     # A finished run that was resumed for more steps still has its earlier results beside it.
-    is_stale = bool(final) and _last_step(final["log_history"]) < _last_step(logs)
+    is_stale = is_being_replaced or (bool(final) and _last_step(final["log_history"]) < _last_step(logs))
     results = {} if is_stale else _figures(run_files.read_object(folder / run_files.METRICS))
     return Run(name, folder, logs, results, 0 if results else planned)
 

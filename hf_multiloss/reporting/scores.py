@@ -1,11 +1,36 @@
 """Which of a run's metrics are shown, in the terminal and in the report, and what they say of the run."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-# The first of these that a run has tells whether it did any good.
-VERDICT_METRICS = ("cider", "vqa_accuracy", "accuracy", "mean_recall")
+# The first of these that a run has is its headline.
+MAIN_METRICS = ("cider", "vqa_accuracy", "accuracy", "mean_recall")
 NOT_SHOWN = ("bleu1", "bleu2", "bleu3", "loss")
 TIMINGS = ("runtime", "per_second", "preparation_time")
+IMPROVEMENT = "improvement_"
+
+
+class Judge(NamedTuple):
+    """Tells whether training did any good, by the metric that picks the best model.
+
+    Where that has not moved, as when CIDEr is 0 both times, `loss` decides.
+    """
+
+    metric: str
+    greater_is_better: bool
+    loss: str
+
+    def improvement(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """One entry, which is above 0 if the result is the better model. None without scores from before."""
+        found = {}
+        for name, sign in ((self.metric, 1 if self.greater_is_better else -1), (self.loss, -1)):
+            if f"before_{name}" in metrics and f"eval_{name}" in metrics:
+                found = {
+                    IMPROVEMENT + name: (gain := sign * (metrics[f"eval_{name}"] - metrics[f"before_{name}"]))
+                }
+                if gain:
+                    break
+        return found
 
 
 def shown_names(metrics: Iterable[str]) -> list[str]:
@@ -23,16 +48,18 @@ def columns(metrics: Mapping[str, float]) -> dict[str, str]:
 
 
 def main_metric(metrics: Mapping[str, object]) -> str:
-    return next((name for name in VERDICT_METRICS if f"eval_{name}" in metrics), "loss")
+    return next((name for name in MAIN_METRICS if f"eval_{name}" in metrics), "loss")
 
 
 def setback(metrics: Mapping[str, float]) -> str | None:
     """What to tell the user if the result is worse than the starting model."""
-    name = main_metric(metrics)
-    before, after = metrics.get(f"before_{name}"), metrics.get(f"eval_{name}")
-    sign = -1 if name == "loss" else 1
-    if before is None or after is None or sign * after >= sign * before:  # so written, NaN is a setback
+    if not any(key.startswith(IMPROVEMENT) for key in metrics):  # the results of an earlier release
+        main = main_metric(metrics)
+        metrics = {**metrics, **Judge(main, main != "loss", "loss").improvement(metrics)}
+    name = next((key.removeprefix(IMPROVEMENT) for key in metrics if key.startswith(IMPROVEMENT)), None)
+    if name is None or metrics[IMPROVEMENT + name] >= 0:  # so written, NaN is a setback
         return None
+    before, after = metrics[f"before_{name}"], metrics[f"eval_{name}"]
     return (
         f"The result is WORSE than the starting model: {name} went from {before:.3f} to {after:.3f}. "
         "Keep the starting model, or try a lower --learning_rate or more data."

@@ -1,8 +1,9 @@
 """`Trainer` for losses that are defined on the whole optimizer step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +14,20 @@ from transformers import Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from hf_multiloss.common.errors import InputError, TrainingStopped
 from hf_multiloss.common.private_names import require_names
-from hf_multiloss.common.run_files import REPORT
 from hf_multiloss.data.batches.samplers import is_stream
 from hf_multiloss.data.records import Records
 from hf_multiloss.models.base import MultiLossModel
-from hf_multiloss.models.text_limits import limits_of
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.publishing.publisher import Outcome, Publisher
-from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.arguments.unsupported import refuse_flags_of_other_tasks
 from hf_multiloss.training.checkpoints.store import CheckpointStore
 from hf_multiloss.training.hardware import zero
-from hf_multiloss.training.hardware.device import autocast, compile_layers, use_cpu_threads
-from hf_multiloss.training.hardware.model_handle import ModelHandle
-from hf_multiloss.training.plan.model import (
-    attach_losses,
-    choose_task,
-    choose_what_trains,
-    fit_to_texts,
-    make_collator,
-)
-from hf_multiloss.training.plan.optimizer import check_optimizer, parameter_groups
-from hf_multiloss.training.plan.plan import RunPlan, check_arguments
+from hf_multiloss.training.hardware.device import autocast, use_cpu_threads
+from hf_multiloss.training.plan.fresh_starts import FreshStarts
+from hf_multiloss.training.plan.optimizer import parameter_groups
+from hf_multiloss.training.plan.prepare import check_arguments, prepare_run
 from hf_multiloss.training.plan.records import RunData, evaluation_records
 from hf_multiloss.training.step.broken_records import BrokenRecords, CarefulCollator
 from hf_multiloss.training.step.guard import StepGuard
@@ -67,11 +58,13 @@ class MultiLossTrainer(Trainer):
     train_dataset: Any
     eval_dataset: Any
     optimizer: Any
+    hp_space: Any
+    model_init: Any
     loss_is_scaled_for_ga = True  # every mean is over the whole step already
 
     def __init__(
         self,
-        model: MultiLossModel,
+        model: MultiLossModel | None = None,
         args: MultiLossArguments | None = None,
         data_collator: Any = None,
         train_dataset: Any = None,
@@ -80,94 +73,161 @@ class MultiLossTrainer(Trainer):
         losses: str | Mapping[str, Loss] | None = None,
         peft_config: LoraConfig | None = None,
         task: str | None = None,
+        model_init: Callable[..., MultiLossModel] | None = None,
         **options: Any,
     ) -> None:
         require_names(Trainer, *PRIVATE_HOOKS)
         given = args or MultiLossArguments()
         processor: Any = processing_class or getattr(data_collator, "processor", None)
-        check_arguments(model, given, processor, options)
+        check_arguments(given, processor, options)
+        if (model is None) == (model_init is None):
+            raise InputError("Pass either a model or a model_init.")
         if given.device.type == "cpu":
             use_cpu_threads(given.cpu_threads)
-
         self._data = data = RunData(train_dataset, eval_dataset, given)
-        chosen_task = choose_task(task, model, losses, data.sets)
-        refuse_flags_of_other_tasks(chosen_task, given)
-        collator = make_collator(model, processor, chosen_task, given, data_collator)
-        data.check(chosen_task.texts, limits_of(model, processor))
-        attach_losses(model, chosen_task, given, losses, data)
-        fit_to_texts(model, processor, given, data)
-        self._model = handle = ModelHandle(model, choose_what_trains(model, given, peft_config), given)
-        check_optimizer(handle.trained, options.get("optimizers", [None])[0])
-        self.plan = RunPlan.of(handle, processor, collator, data, given, bool(options.get("compute_metrics")))
-        args = self.plan.applied_to(given)
-        if args.torch_compile:
-            compile_layers(
-                model, backend=given.torch_compile_backend or "inductor", mode=given.torch_compile_mode
-            )
+        self._prepare = partial(prepare_run, processor, data, data_collator, task, peft_config, options)
+        if model_init:
+            self._fresh_starts, self.model_init = FreshStarts(given, processor, losses, options), model_init
+            given, losses = self._fresh_starts.next({})
+            model = self.call_model_init()  # type: ignore[assignment]
 
-        self._runner = StepRunner(
-            handle, args, None if data.stream is None else processor.tokenizer.unk_token_id
-        )
-        self._validator = Validator(handle, processor, args)
-        self._store = CheckpointStore(handle, processor, args, self.plan.facts)
-        self._publisher = Publisher(model, args)
-        super().__init__(handle.trained, args, collator, *data.for_trainer, processor, **options)
+        self._model, collator, self.plan = self._prepare(model, losses, given)
+        args, self._planned = self.plan.applied_to(given), self.plan.applied_to(given)
+        self._publisher = Publisher(self._model.plain, args)
+        with self._publisher.hidden():
+            super().__init__(self._model.trained, args, collator, *data.for_trainer, processor, **options)
+        self.model_init = model_init
+        self.callback_handler.call_event = self._publisher.hidden()(self.callback_handler.call_event)  # type: ignore[method-assign]
+        if args.push_to_hub:
+            self.init_hf_repo()
         if not hasattr(Trainer, "loss_is_scaled_for_ga"):  # earlier releases go by this, and by a count
             require_names(self, "model_accepts_loss_kwargs")
         self.model_accepts_loss_kwargs = True
         if self.is_deepspeed_enabled:
             unset_hf_deepspeed_config()  # or a best or resumed checkpoint would be loaded sharded
-            handle.trained.forward = autocast(args.device, args.precision)(handle.trained.forward)
+            self._model.trained.forward = autocast(args.device, args.precision)(self._model.trained.forward)
             self.add_callback(zero.AdjustEngine)
-        self._guard = StepGuard(self.accelerator, lambda: self._runner.step.losses)
-        for callback in (self._guard, self._runner, WarnOfFindings(), self._store):
+        self._guard = StepGuard(lambda: self.accelerator, lambda: self._runner.step.losses)
+        self.add_callback(self._guard)
+        self.add_callback(WarnOfFindings)
+        self._hand_out_the_work()
+
+    def _hand_out_the_work(self) -> None:
+        model, args = self._model, self.args
+        processor: Any = self.processing_class
+        self._runner = StepRunner(
+            model, args, None if self._data.stream is None else processor.tokenizer.unk_token_id
+        )
+        self._validator = Validator(model, processor, args)
+        self._store = CheckpointStore(model, processor, args, self.plan.facts)
+        self._is_unfinished = False
+        for callback in (self._runner, self._store):
+            self.remove_callback(type(callback))
             self.add_callback(callback)
+
+    def _start_afresh(self, trial: Any) -> None:
+        given, losses = self._fresh_starts.next({} if trial is None else self.hp_space(trial))
+        self._model, self.data_collator, self.plan = self._prepare(self.call_model_init(trial), losses, given)
+        # Only what the new plan changes, since the user may have set something in `args` meanwhile.
+        earlier, self._planned = vars(self._planned), self.plan.applied_to(given)
+        vars(self.args).update(
+            {name: one for name, one in vars(self._planned).items() if one != earlier.get(name)}
+        )
+        self.model = self.model_wrapped = self._model.trained
+        self.optimizer = self.lr_scheduler = None
+        self._publisher.model = self._model.plain
+        self._hand_out_the_work()
 
     # Training
 
     def train(
         self,
         resume_from_checkpoint: str | bool | None = None,
-        *args: Any,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
         report: bool = True,
-        **options: Any,
     ) -> TrainOutput:
         """`resume_from_checkpoint` also takes a run's folder. An earlier run is never overwritten unasked.
 
         Turn `report` off if `write_results` follows, which draws the report with the scores.
         """
-        folder, resume = Path(self.args.output_dir), resume_from_checkpoint
-        checkpoint = self._store.begin_run(self.args.resume_from_checkpoint if resume is None else resume)
-        self._validator.begin_run()
+        if self.model_init:
+            self._start_afresh(trial)
+        args, folder = self.args, Path(self._get_output_dir(trial))
+        resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        with self._store.running(folder, resume, self.data_collator) as checkpoint:
+            self._publisher.begin_run(checkpoint)
+            self._validator.begin_run()
+            if (
+                args.push_to_hub
+                and "" in self._data.evaluation
+                and self._validator.lacks_baseline(self.state)
+            ):
+                self.predict(self.eval_dataset, metric_key_prefix="before")  # only a better model goes up
+            output = self._run_the_loop(checkpoint, trial)
+        self._publisher.wait()
+        if report and args.write_report and args.should_save:
+            self._store.write_report(folder, self.state)
+        return output
+
+    def _run_the_loop(self, checkpoint: Path | None, trial: Any) -> TrainOutput:
+        # The new model and the trial's choices are in place, and Trainer must not apply them again.
+        searching = self.model_init, getattr(self, "hp_space", None)
+        self.model_init, self.hp_space, self._is_unfinished = None, lambda _: {}, True
         try:
             with self._guard.watching(), self._runner.training():
-                output = super().train(str(checkpoint) if checkpoint else None, *args, **options)
+                output = super().train(str(checkpoint) if checkpoint else None, trial)
         except BrokenRecords as error:
             if self.state.global_step == 0 or self.args.save_strategy == "no":
                 raise
-            self._save_checkpoint(self.model_wrapped, None)
-            saved = f'Step {self.state.global_step} is saved: go on with --resume_from_checkpoint "{folder}".'
-            raise BrokenRecords(f"{error}\n{saved}") from None
-        self._publisher.wait()
-        if report and self.args.write_report and self.args.should_save:
-            write_report([folder], folder / REPORT, self.state.log_history)
+            self._save_checkpoint(self.model_wrapped, trial)
+            advice = f'go on with --resume_from_checkpoint "{self.args.output_dir}"'
+            raise BrokenRecords(f"{error}\nStep {self.state.global_step} is saved: {advice}.") from None
+        finally:
+            self.model_init, self.hp_space = searching
+            self.is_in_train = False  # Trainer leaves it on after an error or Ctrl-C
+        self._is_unfinished = False
         return output
+
+    def hyperparameter_search(
+        self,
+        hp_space: Any = None,
+        compute_objective: Any = None,
+        n_trials: int = 20,
+        direction: Any = None,
+        backend: Any = "optuna",
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        """With Optuna. By default it looks for the best value of the metric that picks the best model."""
+        if backend not in (None, "optuna"):
+            raise InputError(f'The search backend "{backend}" does not work here. Use "optuna".')
+        judge = self.plan.judge
+        direction = direction or (
+            "maximize" if judge.greater_is_better and not compute_objective else "minimize"
+        )
+        objective = compute_objective or itemgetter(f"eval_{judge.metric}")
+        return super().hyperparameter_search(
+            hp_space, objective, n_trials, direction, "optuna", *more, **options
+        )
 
     def get_train_dataloader(self) -> StepLoader:
         records: Any = self._data.records if is_stream(self.train_dataset) else self.train_dataset
         collate = CarefulCollator.of(
-            self.data_collator, self._model.plain, self.processing_class, records, keeps_places=False
+            self.data_collator, self._model.plain, self.processing_class, records, trains=True
         )
         return StepLoader(records, training_sampler(self.train_dataset, self.args), collate, self.args)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        given = self.optimizer_cls_and_kwargs
         if self.optimizer is None:
-            kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(
-                self.args, self._model.trained
+            kind, options = given or self.get_optimizer_cls_and_kwargs(self.args, self._model.trained)
+            self.optimizer_cls_and_kwargs = (
+                kind,
+                {"params": parameter_groups(self._model.plain, self.args), **options},
             )
-            groups = parameter_groups(self._model.plain, self.args)
-            self.optimizer_cls_and_kwargs = kind, {"params": groups, **options}
-        return super().create_optimizer(model)
+        optimizer, self.optimizer_cls_and_kwargs = super().create_optimizer(model), given
+        return optimizer
 
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
@@ -188,7 +248,9 @@ class MultiLossTrainer(Trainer):
         num_items_in_batch: Any = None,
     ) -> Any:
         output = model(**inputs)
-        loss = self._runner.loss(output)
+        loss = (
+            self._runner.loss(output) if "place" in inputs else output.loss
+        )  # or it is the user's own batch
         return (loss, output) if return_outputs else loss
 
     def floating_point_ops(self, inputs: Any) -> int:
@@ -241,8 +303,13 @@ class MultiLossTrainer(Trainer):
     ) -> None:
         """As in `Trainer`, with `push_to_hub` it also pushes, unless `push` is off."""
         folder = Path(output_dir or self.args.output_dir)
-        self._store.save_model(folder)
-        if self.args.push_to_hub and push and not _internal_call:
+        pushes = self.args.push_to_hub and push and not _internal_call
+        if pushes:
+            self._publisher.mark_model()
+        self._store.save_model(folder, in_checkpoint=_internal_call)
+        if pushes and (objection := self._publisher.objection(self._outcome())):
+            self.args.warn(objection)
+        elif pushes:
             self._publisher.push(folder, self._store.model_files, self._outcome(), "Model save")
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -287,8 +354,10 @@ class MultiLossTrainer(Trainer):
         """
         self._publisher.set_card_options(card)
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        if save or self._store.last_saved != Path(self.args.output_dir):
+        if self._publisher.mark_model() or save or self._store.last_saved != Path(self.args.output_dir):
             self.save_model(push=False)  # first, so that a refused token loses nothing
+        if objection := self._publisher.objection(self._outcome()):
+            raise TrainingStopped(objection)
         self.init_hf_repo(token, private, revision)  # again, since the arguments may have changed
         folder, files = Path(self.args.output_dir), self._store.model_files
         return self._publisher.push(folder, files, self._outcome(), commit_message, blocking)
@@ -302,4 +371,6 @@ class MultiLossTrainer(Trainer):
     def _outcome(self) -> Outcome:
         state = self.state
         settings = {"steps": self._validator.kept_step(state), **self._store.facts.public_settings()}
-        return Outcome(settings, self._validator.scores(state), state.log_history, self._model.has_adapter)
+        scores = self._validator.scores(state)
+        scores |= self.plan.judge.improvement(scores)
+        return Outcome(settings, scores, state.log_history, self._model.has_adapter, self._is_unfinished)

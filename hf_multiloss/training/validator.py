@@ -1,8 +1,9 @@
 """Evaluating, and remembering the scores. In every set-up, each process gets the same results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice, takewhile
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -58,8 +59,8 @@ class Validator:
             raise InputError(describe("The evaluation data", list(survey.problems.values())))
         sizes = len(records), RECORDS_PER_EVALUATION_STEP, args.per_device_eval_batch_size
         sampler = StepSampler(*sizes, args.process_index, args.world_size)
-        careful = CarefulCollator.of(collate, model, self._processor, records, keeps_places=True)
-        return StepLoader(records, sampler, careful, args)
+        careful = CarefulCollator.of(collate, model, self._processor, records, trains=False)
+        return StepLoader(records, sampler, careful, args, survey)
 
     def evaluate(
         self,
@@ -69,15 +70,30 @@ class Validator:
         compute_metrics: Callable[..., Any] | None,
         on_batch: Callable[[], Any],
     ) -> EvalLoopOutput:
-        """Each loss, and the task's metrics. The predictions are texts, one for each of `cases`."""
+        """Each loss, and the task's metrics. Each case gets a text, or None if its image was skipped."""
         model = self._model.unsharded()  # processes write texts of unequal length, so cannot gather together
         evaluator = evaluator_for(model, self._processor, loader.records, self._args)
         if skips_reranking := evaluator.revisits_images and not self._reranks(occasion):
             evaluator.rerank_top_k = 0
-        metrics, texts = _run_evaluation(evaluator, loader, self._args, cache, on_batch)
+        listed, bad = evaluator.records, BadRecords(self._args)
+        metrics, scored = _run_evaluation(evaluator, loader, self._args, cache, bad, on_batch)
         references = [case["references"] for case in evaluator.cases()]
-        if texts and compute_metrics is not None:
-            metrics |= compute_metrics(EvalPrediction(texts, references))  # type: ignore[arg-type]
+        if scored and compute_metrics is not None:
+            own = compute_metrics(EvalPrediction(scored, references))  # type: ignore[arg-type]
+            metrics |= _as_plain_numbers(own, occasion.prefix)
+        if scored and model.task.writes and not evaluator.candidates:
+            cut = loader.survey.longer_than(model.generation_config.max_new_tokens)
+            metrics |= {"references_over_max_new_tokens": cut} if cut else {}
+        texts: list[str | None] = list(scored)
+        if bad.skipped:  # each case keeps its place
+            evaluator.records, waiting = listed, iter(scored)
+            counts = [len(evaluator.cases([record])) for record in listed] if scored else []
+            texts = [
+                None if index in bad.indices else next(waiting)
+                for index, count in enumerate(counts)
+                for _ in range(count)
+            ]
+            references = [case["references"] for case in evaluator.cases()]
         named = {f"{occasion.prefix}_{name}": value for name, value in metrics.items()}
         output = EvalLoopOutput(texts, references, named, len(references))  # type: ignore[arg-type]
         if not occasion.in_training:
@@ -95,6 +111,9 @@ class Validator:
         """Only the starting model's scores still hold."""
         self._by_step.clear()
         self._scores = {name: value for name, value in self._scores.items() if name.startswith("before_")}
+
+    def lacks_baseline(self, state: TrainerState) -> bool:
+        return state.global_step == 0 and not self._scores
 
     def kept_step(self, state: TrainerState) -> int | None:
         """That of the model which training ended with."""
@@ -165,20 +184,23 @@ def _run_evaluation(
     loader: StepLoader,
     args: MultiLossArguments,
     cache: FeatureCache | None,
+    bad: BadRecords,
     on_batch: Callable[[], Any],
 ) -> tuple[dict[str, float], list[str]]:
-    """The same in every process, with the predictions in the records' order, if it makes any."""
+    """The same in every process, with any predictions in order. The evaluator loses the skipped records."""
     model = evaluator.model.eval()
     predicts = bool(evaluator.metric_names()) and not args.prediction_loss_only
     states_of = cache.states if cache and cache.is_usable() else partial(encode, model, args)
     states = ImageStates(states_of, loader, predicts and evaluator.revisits_images)
-    log, bad, found = LossLog(), BadRecords(args), []
+    log, found = LossLog(), []
     # Compiling the search's many kinds of call would take longer than it saves.
     with autocast(args.device, args.precision), torch.compiler.set_stance("force_eager"):
         for number, batches in enumerate(loader.steps()):
-            bad.settle(batches)
+            has_records = bad.settle(batches)
             for batch in batches:  # once, for the losses and the predictions
                 batch["image_states"] = states.of(batch)
+            if not has_records:
+                continue
             places = place_in_step(model, batches, args, number, model.losses.looks_across_step)
             log.count_step(places[0].step.counts["pairs"])
             for batch, place in zip(batches, places, strict=True):
@@ -188,6 +210,9 @@ def _run_evaluation(
                 found.append(evaluator.predict(inputs, images, place) if predicts and place.pairs else None)
                 on_batch()
 
+        if bad.skipped == len(loader.records):
+            raise InputError("No image of the evaluation data can be read, so nothing can be scored.")
+        evaluator.records = [one for index, one in enumerate(evaluator.records) if index not in bad.indices]
         losses = log.take_means()
         losses["loss"] = sum(weight * losses[f"loss_{name}"] for name, weight in model.losses.weights.items())
         metrics: dict[str, float] = {}
@@ -195,10 +220,24 @@ def _run_evaluation(
         if predicts:
             results = [one for one in gather_rounds(found) if one is not None]
             metrics, predictions = evaluator.finish(results, states.revisit)
-    return losses | metrics | ({"blanked_images": bad.skipped} if bad.skipped else {}), predictions
+    return losses | metrics | ({"skipped_images": bad.skipped} if bad.skipped else {}), predictions
 
 
 def evaluator_for(model: Any, processor: Any, records: Records, args: Any) -> Evaluator:
     task = model.task
     kind = AnswerEvaluator if task.answers else CaptionEvaluator if task.captions else RetrievalEvaluator
     return kind(model, processor, list(without_images(records)), args.rerank_top_k, args.answer_candidates)
+
+
+def _as_plain_numbers(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
+    """The logs, the card and the choice of the best model all need one number under each name."""
+    plain: dict[str, float] = {}
+    for name, value in metrics.items():
+        name = str(name).removeprefix(f"{prefix}_").removeprefix("eval_")
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Mapping | list | tuple):  # such as a score for each class
+            entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+            plain |= _as_plain_numbers({f"{name}_{key}": one for key, one in entries}, prefix)
+        elif isinstance(value, Real):
+            plain[name] = value if isinstance(value, int) else float(value)
+    return plain

@@ -46,7 +46,7 @@ def test_an_ablation_is_the_recipes_runs_and_goes_on_where_it_stopped(tmp_path, 
     out = tmp_path / "out"
     command = [*flags, f"--output_dir={out}", "--metrics=loss_lm", "--settings", "lm=2 --learning_rate 0.01"]
     other = out / "lm=2-learning_rate-0.01"
-    with monkeypatch.context() as stopping, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as stopping, pytest.raises(SystemExit, match="130"):
         stopping.setattr(results, "_save", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         ablation.main([*command, "--seeds", "5"])
     ablation.main([*command, "--seeds", "5"])

@@ -31,7 +31,7 @@ def rows(options):
         run = partial(_run, files=files[:count])
         (stock_seconds, stock), (our_seconds, ours) = (
             run(STOCK),
-            run(OURS, "predict", "--num_beams=3", DEFAULT_MODEL),
+            run(OURS, "predict", "--prompt=", DEFAULT_MODEL),
         )
         assert list(map(join_words, stock)) == [line.split("\t")[1] for line in ours]
         work = f"`hf-multiloss predict`, {count} image{'s' * (count > 1)}"

@@ -8,7 +8,6 @@ The model is the demo's, so that the package's own work is not hidden behind the
 import argparse
 import io
 import multiprocessing
-import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -33,6 +32,8 @@ def run(task, folder, records, validation, batch, steps):
     flags = {"dataset_name": data, "model_name_or_path": folder / "start", "output_dir": folder / "run"}
     flags |= {"per_device_train_batch_size": batch, "max_steps": steps, "eval_steps": steps}
     flags |= {"per_device_eval_batch_size": 32, "overwrite_output_dir": True}
+    import resource  # here, since the tests import this module, and Windows lacks that one
+
     start, held = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         recipe.main([f"--{name}={value}" for name, value in flags.items()])

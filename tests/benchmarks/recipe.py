@@ -105,7 +105,7 @@ def _compare(source, images, settings, seeds, target):
 
 
 def _ours(source, images, seed, flags, folder):
-    flags = TRAINING | flags | {"dataset_name": source, "output_dir": folder, "seed": seed, "num_beams": 3}
+    flags = TRAINING | flags | {"dataset_name": source, "output_dir": folder, "seed": seed, "prompt": ""}
     flags |= {"image_size": SIDE, "freeze_vision": True}
     flags |= {"max_train_samples": images, "max_eval_samples": VALIDATION_IMAGES}
     caption.main([f"--{name}={value}" for name, value in flags.items() if value is not None])

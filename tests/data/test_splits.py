@@ -6,36 +6,46 @@ from hf_multiloss.data.splits import hold_out, sample, split_mentioned
 
 
 def numbered(count):
-    return Dataset.from_dict({"image_id": [str(number) for number in range(count)]})
+    return Dataset.from_dict(
+        {"image_id": list(map(str, range(count))), "image": [{"bytes": b"%d" % n} for n in range(count)]}
+    )
 
 
 def ids(records):
     return list(records["image_id"][:])
 
 
-@pytest.mark.parametrize(("images", "held_out"), [(2, 1), (9, 1), (200, 20), (12_000, 1000)])
-def test_a_tenth_is_held_out_within_limits_and_nothing_is_lost(images, held_out):
-    train, validation = hold_out(numbered(images), seed=0)
-    assert len(validation) == held_out
+@pytest.mark.parametrize(
+    ("images", "least", "most"), [(2, 1, 1), (9, 1, 4), (2000, 160, 240), (12_000, 1000, 1000)]
+)
+def test_a_tenth_is_held_out_within_limits_and_nothing_is_lost(images, least, most):
+    train, validation = hold_out(numbered(images))
+    assert least <= len(validation) <= most
     assert sorted(map(int, ids(train) + ids(validation))) == list(range(images))
 
 
-def test_the_seed_decides_what_is_held_out():
-    first, again, other = (ids(hold_out(numbered(200), seed)[1]) for seed in (1, 1, 2))
-    assert first == again != other
+@pytest.mark.parametrize("fewer", [3, 5, 8, 13, 40, 300])
+def test_no_added_record_and_no_order_brings_a_training_image_into_validation(fewer):
+    train, _ = hold_out(numbered(fewer))
+    for more in (fewer, fewer + 1, 3 * fewer):
+        assert set(ids(train)).isdisjoint(ids(hold_out(numbered(more).shuffle(more))[1]))
 
 
-@pytest.mark.parametrize("column", ["image_id", "image"])
-def test_records_of_one_image_stay_together(column):
-    train, validation = hold_out(Dataset.from_dict({column: [f"{n % 20}.jpg" for n in range(100)]}), seed=0)
-    assert len(validation) == 10
-    assert set(train[column]).isdisjoint(validation[column])
+def test_copies_of_an_image_stay_together():
+    copies = {
+        "image_id": list(map(str, range(300))),
+        "image": [{"bytes": b"%d" % (n % 60)} for n in range(300)],
+    }
+    train, validation = (
+        {int(name) % 60 for name in ids(side)} for side in hold_out(Dataset.from_dict(copies))
+    )
+    assert validation and train.isdisjoint(validation)
 
 
 @pytest.mark.parametrize("image_ids", [[], ["a"], ["a", "a"]])
 def test_fewer_than_two_images_cannot_be_split(image_ids):
     with pytest.raises(InputError, match="Add images, or a validation split"):
-        hold_out(Dataset.from_dict({"image_id": image_ids}), seed=0)
+        hold_out(Dataset.from_dict({"image_id": image_ids, "image": image_ids}))
 
 
 def test_a_sample_is_seeded_and_drawn_from_the_whole():

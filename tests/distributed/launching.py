@@ -4,12 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 HANG = 900  # seconds; the first DeepSpeed start compiles an extension
+
+needs_deepspeed = pytest.mark.skipif(sys.platform == "win32", reason="DeepSpeed has no wheel for Windows")
+needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
 def port_flag():

@@ -102,6 +102,7 @@ def build(
         "gradient_accumulation_steps": rounds,
         "per_device_eval_batch_size": batch,
         "max_steps": 5,
+        "ddp_backend": "gloo" if processes > 1 and not zero else None,
         "learning_rate": 1e-3,
         # At 1e-8, one weight whose gradient happens to be near 1e-9 turns rounding into most of the error.
         "adam_epsilon": 1e-6,

@@ -10,9 +10,10 @@ from transformers import BlipForConditionalGeneration
 from hf_multiloss.experiment.demo.scenes import write_scenes
 from hf_multiloss.training.plan.losses import choose_losses
 from recipes import caption
-from tests.distributed.launching import ACCELERATE, HANG, ROOT, port_flag, weights
+from tests.distributed.launching import ACCELERATE, HANG, ROOT, needs_deepspeed, port_flag, weights
 from tests.tiny import tiny
 
+pytestmark = needs_deepspeed
 QUICK = ("multi_gpu", "zero3")
 CONFIGS = [
     pytest.param(path, marks=[] if path.stem in QUICK else pytest.mark.full)

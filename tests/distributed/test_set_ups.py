@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from tests.distributed import scenarios
-from tests.distributed.launching import launch, report_of, weights
+from tests.distributed.launching import launch, needs_deepspeed, report_of, weights
 
+pytestmark = needs_deepspeed
 FACTORS = {
     "processes": [1, 2, 3],
     "accumulate": [False, True],

@@ -18,6 +18,7 @@ class StandInHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.private, self.licences, self.blobs = {}, {}, {}, {}
         self.commits = []  # (repository, the files that it changed)
+        self.revisions = {}  # of each repository's last commit
         self.loses_weights = False
 
     def head(self, name):
@@ -101,7 +102,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.blobs[key] = self.body
         self.send(507 if self.server.loses_weights else 200, {})
 
-    def commit(self, name):
+    def commit(self, name, revision):
         if self.refuses_to_write():
             return
         hub, changed = self.server, {}
@@ -114,6 +115,7 @@ class Handler(BaseHTTPRequestHandler):
                     hub.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
                 )
         hub.files[name] |= changed
+        hub.revisions[name] = revision
         hub.commits.append((name, changed))
         self.send(
             200, {"commitUrl": f"{hub.url}/{name}/commit/{hub.head(name)}", "commitOid": hub.head(name)}
@@ -136,7 +138,8 @@ ROUTES = {
     "/api/models/NAME(?:/revision/[^/]+)?": Handler.describe,
     "/api/models/NAME/tree/[^/]+(/.*)?": Handler.list_files,
     "/api/models/NAME/preupload/.+": Handler.plan_upload,
-    "/api/models/NAME/commit/.+": Handler.commit,
+    "/api/models/NAME/commit/(.+)": Handler.commit,
+    "/api/models/NAME/branch/.+": Handler.check_access,
     r"/NAME\.git/info/lfs/objects/batch": Handler.plan_storage,
     "/storage/(.+)": Handler.store,
     "/NAME/resolve/[^/]+/(.+)": Handler.download,

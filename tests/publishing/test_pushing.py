@@ -1,12 +1,9 @@
-"""The real Hub client against a stand-in server. The client reads its address once, hence the processes."""
+"""The real Hub client against a stand-in server."""
 
 import json
-import os
 import re
 import shlex
-import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -14,21 +11,13 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_multiloss import InputError, MultiLossBlip, Predictor
-from hf_multiloss.experiment.demo.scenes import write_scenes
-from tests.distributed.launching import ACCELERATE, ROOT, port_flag
-from tests.publishing.stand_in_hub import READER, WRITER, StandInHub
-from tests.tiny import records, shaken, tiny, tiny_dual, trainer_for
+from tests.distributed.launching import ACCELERATE, needs_deepspeed, port_flag
+from tests.publishing.pushing import flags_for, run, run_recipes
+from tests.publishing.stand_in_hub import READER, WRITER
+from tests.tiny import records, tiny, trainer_for
 
 TASKS = ("caption", "retrieval", "vqa", "dual_encoder")
 PROMPT = 'a "red" ``` <b>\'[SEP]'
-RUN_RECIPES = """
-import importlib, json, sys
-for task, flags in json.loads(sys.argv[1]):
-    try:
-        importlib.import_module(f"recipes.{task}").main(flags)
-    except SystemExit as stop:
-        print(f"STOPPED {json.dumps(str(stop))}")
-"""
 USE_WITHOUT_US = """
 import contextlib, io, json, sys
 sys.modules["hf_multiloss"] = None
@@ -47,74 +36,13 @@ print(json.dumps(printed))
 
 
 @pytest.fixture(scope="module")
-def hub():
-    with StandInHub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def home(hub, tmp_path_factory):
-    """Data, and base models on the Hub."""
-    folder = tmp_path_factory.mktemp("home")
-    write_scenes(folder / "photos", {"train": 8, "validation": 3})
-    write_scenes(folder / "questions", {"train": 8, "validation": 3}, questions=True)
-    records(1)[0]["image"].save(folder / "photo.jpg")
-    for name, (model, processor) in {"blip": tiny(), "dual": tiny_dual()}.items():
-        for part in (shaken(model, 0.2), processor):
-            part.save_pretrained(folder / name)
-        hub.files[f"lab/{name}"] = {file.name: file.read_bytes() for file in (folder / name).iterdir()}
-        hub.licences[f"lab/{name}"] = "bsd-3-clause"
-    return folder
-
-
-def run(hub, home, *command, folder=ROOT, **environment):
-    environment |= {
-        "HF_ENDPOINT": hub.url,
-        "HF_HUB_DISABLE_XET": "1",
-        "HF_HUB_OFFLINE": "0",
-        "HF_HOME": home / "cache",
-    }
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    done = subprocess.run(
-        command, cwd=folder, env=kept | environment, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    assert "_secret" not in done.stdout + done.stderr
-    return done.stdout
-
-
-def flags_for(home, task, name, *more):
-    data, base = "questions" if task == "vqa" else "photos", "dual" if task == "dual_encoder" else "blip"
-    flags = [
-        f"--dataset_name={home / data}",
-        f"--model_name_or_path=lab/{base}",
-        f"--output_dir={home / 'runs' / name}",
-    ]
-    flags += [
-        "--max_steps=2",
-        "--use_cpu",
-        "--push_to_hub",
-        f"--hub_model_id=me/{name}",
-        f"--hub_token={WRITER}",
-    ]
-    return [*flags, *more]
-
-
-def run_recipes(hub, home, jobs):
-    """Gives the messages of those that stopped."""
-    said = run(hub, home, sys.executable, "-c", RUN_RECIPES, json.dumps(jobs))
-    return [json.loads(message) for message in re.findall("^STOPPED (.*)", said, re.MULTILINE)]
-
-
-@pytest.fixture(scope="module")
 def pushed(hub, home):
     (home / "runs/caption").mkdir(parents=True)
     (home / "runs/caption/README.md").write_text("my private notes")
     more = {
         "caption": [
             "--use_peft",
+            "--hub_strategy=every_save",
             f"--prompt={PROMPT}",
             "--image_size=32",
             "--max_new_tokens=6",
@@ -126,7 +54,7 @@ def pushed(hub, home):
             "--save_steps=1",
             "--itc_queue_size=4",
         ],
-        "vqa": ["--hub_strategy=end"],
+        "vqa": ["--hub_private_repo=false"],
         "dual_encoder": ["--hub_strategy=all_checkpoints", "--save_steps=1"],
     }
     assert run_recipes(hub, home, [(task, flags_for(home, task, task, *more[task])) for task in TASKS]) == []
@@ -150,7 +78,9 @@ def test_each_cards_snippet_gives_our_results_by_name_without_this_package(hub, 
         folder=home,
         HF_TOKEN=READER,
     )
-    dual = run(hub, home, sys.executable, "-c", snippet_of(pushed["dual_encoder"]), folder=home).splitlines()
+    dual = run(
+        hub, home, sys.executable, "-c", snippet_of(pushed["dual_encoder"]), folder=home, HF_TOKEN=READER
+    ).splitlines()
 
     printed, photo = json.loads(said), home / "photo.jpg"
     ours = {task: Predictor.from_pretrained(home / "runs" / task) for task in TASKS}
@@ -201,7 +131,7 @@ def test_each_strategy_uploads_what_it_says(hub, home, pushed):
         "dual_encoder": {"checkpoint-1", "checkpoint-2"},
     }
     assert [[name for name, _ in hub.commits].count(f"me/{task}") for task in ("caption", "vqa")] == [3, 1]
-    assert [task for task in TASKS if hub.private[f"me/{task}"]] == ["retrieval"]
+    assert [task for task in TASKS if not hub.private[f"me/{task}"]] == ["vqa"]
     for task in TASKS:
         assert pushed[task]["model.safetensors"] == (home / "runs" / task / "model.safetensors").read_bytes()
         assert not list((home / "runs" / task).glob("_*"))
@@ -223,7 +153,7 @@ def test_refusals_come_before_training_and_a_published_model_trains_on_with_its_
         flags_for(home, "caption", "broken", "--hub_token=hf_two_secret\nlines_secret"),
         flags_for(home, "caption", "reader", "--hub_model_id=me/vqa", f"--hub_token={READER}"),
         flags_for(home, "caption", "public", "--hub_model_id=me/vqa", "--hub_private_repo"),
-        flags_for(home, "caption", "second", *again),
+        flags_for(home, "caption", "second", *again, "--overwrite_hub_model"),
     ]
 
     *refusals, public = run_recipes(hub, home, [("caption", flags) for flags in jobs])
@@ -264,6 +194,7 @@ def test_a_server_error_in_mid_upload_loses_nothing_and_the_given_command_finish
     ]
 
 
+@needs_deepspeed
 def test_of_two_zero3_processes_one_uploads_the_whole_model(hub, home):
     launch = [*ACCELERATE, "--config_file=accelerate_configs/zero3.yaml", "--num_processes=2", port_flag()]
     run(hub, home, *launch, "recipes/vqa.py", *flags_for(home, "vqa", "sharded", "--hub_strategy=end"))
@@ -303,8 +234,8 @@ def test_a_card_keeps_its_options_the_validation_scores_and_a_persons_edits(tmp_
 
     trainer.create_model_card()
 
-    card = ModelCard.load(tmp_path / "README.md")
-    assert (card.data.license, (tmp_path / "README.earlier.md").read_text()) == ("mit", edited)
+    card = ModelCard.load(tmp_path / "README.new.md")
+    assert (card.data.license, (tmp_path / "README.md").read_text()) == ("mit", edited)
     assert f"| loss_lm | {validation:.3f} |" in card.text
     assert "no_repeat_ngram_size=2" in card.text
     with pytest.raises(InputError, match='no option "hub_token"'):

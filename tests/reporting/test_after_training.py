@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 from hf_multiloss.experiment.results import write_results
-from hf_multiloss.training.checkpoints import run_folder
 from tests.reporting.saved_runs import cards, report, words
 from tests.tiny import records, trainer_for
 
@@ -50,10 +49,12 @@ def test_training_alone_leaves_a_report_of_its_logs(tmp_path):
     assert "2 steps." in text and "lm loss by step" in text and "Gradient norms by step" in text
 
 
-def test_an_old_report_does_not_claim_the_folder_and_does_not_outlive_its_run(tmp_path):
-    (tmp_path / "report.html").write_text("of another run")
-    assert run_folder.claim(tmp_path, resume=None, overwrite=False) is None
+def test_an_old_report_does_not_outlive_its_run(tmp_path):
+    finish(trainer_for(tmp_path, records(4), records(2), max_steps=1, write_report=True))
+    assert (tmp_path / "report.html").exists()
 
-    finish(trainer_for(tmp_path, records(4), records(2), max_steps=1, write_report=False))
+    again = trainer_for(tmp_path, records(4), records(2), max_steps=1, overwrite_output_dir=True)
+    again.train()
+    again.save_model()
 
-    assert not list(tmp_path.glob("report*")) + list(tmp_path.glob("thumbnails*"))
+    assert not [path for name in ("report*", "thumbnails*", "all_results*") for path in tmp_path.glob(name)]

@@ -155,13 +155,14 @@ def test_a_wrong_path_gets_one_error(tmp_path):
 
 
 def test_a_failure_to_draw_is_a_warning_and_leaves_the_earlier_report(tmp_path, monkeypatch, capsys):
+    assert write_report([tmp_path], tmp_path / "report.html", [entry(2)])
+    earlier = (tmp_path / "report.html").read_bytes()
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: 1 / 0)
-    (tmp_path / "report.html").write_text("earlier")
 
     assert not write_report([tmp_path], tmp_path / "report.html", [entry(1)])
 
     assert "ZeroDivisionError" in capsys.readouterr().err
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
 def test_the_command_needs_no_torch_and_only_drawing_needs_matplotlib(tmp_path):

@@ -70,5 +70,5 @@ def test_a_target_that_names_no_usable_layer_is_refused(tmp_path, target):
 
 def test_a_model_saved_over_a_lora_run_takes_its_adapter_away(tmp_path):
     trainer_for(tmp_path, use_peft=True).save_model()
-    trainer_for(tmp_path).save_model()
+    trainer_for(tmp_path, overwrite_output_dir=True).save_model()
     assert not (tmp_path / "adapter").exists()

@@ -12,10 +12,19 @@ from torch import Tensor
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.data.batches.ids import label_key, pad, tokenize
 from hf_multiloss.data.batches.pixels import load_pixels
-from hf_multiloss.data.records import Question, Record, entries_of, kind_of
+from hf_multiloss.data.records import Question, Record, entries_of, image_of, kind_of
 from hf_multiloss.tasks import TextKind
 
-OWN_FIELDS = {"image", "image_id", "captions", "questions", "label", "augmentation_seed", "filler"}
+OWN_FIELDS = {
+    "image",
+    "image_id",
+    "captions",
+    "questions",
+    "label",
+    "augmentation_seed",
+    "filler",
+    "drawn_from",
+}
 
 
 @dataclass
@@ -60,7 +69,7 @@ class ImageTextCollator:
             self.processor.tokenizer, [one.with_best_answer for one in entries] if asks else entries
         )
         crops = [record.get("augmentation_seed") if self.augment else None for record in records]
-        pixel_values, images = load_pixels(self.processor, [record["image"] for record in records], crops)
+        pixel_values, images = load_pixels(self.processor, list(map(image_of, records)), crops)
         fields = [{name: record[name] for name in record.keys() - OWN_FIELDS} for record in records]
         return {
             "pixel_values": pixel_values,
@@ -103,6 +112,5 @@ def _rows_of(groups: Sequence[Any]) -> Tensor:
 
 
 def _image_key(image: Image.Image, record: Record) -> int:
-    if record.get("image_id") is not None:
-        return stable_key(record["image_id"])
-    return stable_key(image.width, image.tobytes())
+    """An id alone is not enough: two datasets that were joined may each have a 0001.jpg."""
+    return stable_key(str(record.get("image_id")), image.width, image.tobytes())

@@ -32,7 +32,8 @@ class DrawnRecords:
 
     def __getitem__(self, draw: Draw) -> Record:
         record = self.records[draw.record] if isinstance(draw.record, int) else draw.record
-        return {**record, "augmentation_seed": draw.seed, "filler": draw.filler}
+        index = draw.record if isinstance(draw.record, int) else None
+        return {**record, "augmentation_seed": draw.seed, "filler": draw.filler, "drawn_from": index}
 
 
 @dataclass

@@ -11,6 +11,7 @@ from datasets import Dataset
 from hf_multiloss.common.errors import InputError, listing
 from hf_multiloss.common.folders import user_path, walk
 from hf_multiloss.data.arrow import to_dataset
+from hf_multiloss.data.cells import LONE_SURROGATE
 from hf_multiloss.data.rows import RowMerger
 from hf_multiloss.data.sources.annotation_files import Annotations, is_annotation_folder
 from hf_multiloss.data.splits import SPLITS, split_called, split_mentioned
@@ -48,7 +49,9 @@ def _add_rows(merger: RowMerger, annotations: Annotations, folder: Path, paths: 
     hint = "" if paths else " (--image_folder names another folder)"
     splits = {path: annotations.split or _split_of_image(path, inside) for path in paths.values()}
     for row in annotations.rows:
-        if path := paths.get(row.image):
+        if (path := paths.get(row.image)) and LONE_SURROGATE.search(path):
+            merger.add(row, "", "", f"the name {path!a} is not UTF-8. Rename the file or its folder")
+        elif path:
             merger.add(row, path, splits[path])
         else:
             fault = (

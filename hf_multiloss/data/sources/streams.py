@@ -8,14 +8,13 @@ import fsspec
 from datasets import Dataset, IterableDataset, concatenate_datasets
 from PIL import Image
 
-from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.arrow import to_dataset
 from hf_multiloss.data.images import content_id
 from hf_multiloss.data.layouts.columns import Columns
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.rows import PLACES
 from hf_multiloss.data.sources.datasets import NO_IMAGE, columns_of, read_row, split_of_part
-from hf_multiloss.data.splits import HELD_OUT_SHARE, SPLITS, split_called
+from hf_multiloss.data.splits import HELD_OUT_SHARE, SPLITS, highest_held_out, lot_of, split_called
 
 
 def features_of(stream: IterableDataset) -> Mapping[str, Any]:
@@ -75,14 +74,37 @@ def start_of(stream: Iterable[dict[str, Any]], place: str, images: int) -> tuple
 
 
 def hold_out_start(stream: IterableDataset, place: str, images: int) -> tuple[IterableDataset, Dataset]:
-    """Returns (train, validation). Every tenth image is held out, so a short stream keeps most of its own."""
+    """Returns (train, validation). Validation is the start of the held-out images, and none of them trains.
+
+    Which of them come first depends on the order, so training on the others would leak once that changes.
+    """
+    lots: set[float] = set()
+    for lot in (lot_of(record) for record in stream if not record.get("problem")):
+        lots.add(lot)
+        if min(lots) < HELD_OUT_SHARE < max(lots):
+            highest = HELD_OUT_SHARE
+            break
+    else:  # a short stream
+        highest = highest_held_out(lots)
+    held_out = (record for record in stream if not _trains(highest, record))
+    return stream.filter(partial(_trains, highest)), start_of(held_out, place, images)[0]
+
+
+def hold_out_start_by_position(
+    stream: IterableDataset, place: str, images: int
+) -> tuple[IterableDataset, Dataset]:
+    """As runs of format 1 did, so that they can go on."""
     validation, _ = start_of(_every_tenth_image(stream, images), place, images)
-    if not len(validation):
-        raise InputError(
-            f"{place} has fewer than 2 usable images and no validation split, so none can be held out for "
-            "validation. Run `hf-multiloss check` on it, or add images."
-        )
     return stream.filter(partial(_is_not_among, frozenset(validation["image_id"][:]))), validation
+
+
+def _trains(highest: float, record: Mapping[str, Any]) -> bool:
+    """A bad row does, so that it is reported."""
+    return bool(record.get("problem")) or lot_of(record) > highest
+
+
+def _is_not_among(image_ids: Collection[str], record: Mapping[str, Any]) -> bool:
+    return record["image_id"] not in image_ids
 
 
 def _every_tenth_image(stream: IterableDataset, images: int) -> Iterator[dict[str, Any]]:
@@ -138,7 +160,3 @@ def _is_on_hub(path: str) -> bool:
 def _is_in(split: str, column: str, cells: Mapping[str, Any]) -> bool:
     """A row of no known split goes to train, where it shows as a problem."""
     return (split_called(str(cells[column])) or "train") == split
-
-
-def _is_not_among(image_ids: Collection[str], record: Mapping[str, Any]) -> bool:
-    return record["image_id"] not in image_ids

@@ -49,12 +49,12 @@ class Evaluator:
         """The metrics, and a prediction for each of `cases`. It runs in every process."""
         raise NotImplementedError
 
-    def cases(self) -> list[dict[str, Any]]:
+    def cases(self, records: Sequence[Record] | None = None) -> list[dict[str, Any]]:
         """For each prediction: what it is about, and its `references`."""
         return [
             {name: record[name] for name in ("image_id", "image") if isinstance(record.get(name), str | int)}
             | case
-            for record in self.records
+            for record in (self.records if records is None else records)
             for case in self._cases_of(record)
         ]
 

@@ -36,8 +36,9 @@ _ABBREVIATION = (
     "|jan|feb|mar|apr|jun|jul|aug|sep|sept|oct|nov|dec|mon|tue|tues|wed|thu|thurs|fri"
 )
 # Python counts accents and vowel signs as non-letters, and fractions and superscripts as letters.
-_LETTER = r"(?:[^\W\d_¹²³¼½¾]|[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0981-\u0e4e])"
-_ALPHANUMERIC = rf"(?:{_LETTER}|\d)"
+# Atomic, since Thai is in both halves, and a failed match would try every choice between them.
+_LETTER = r"(?>[^\W\d_¹²³¼½¾]|[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0981-\u0e4e])"
+_ALPHANUMERIC = rf"(?>{_LETTER}|\d)"
 _WORD_END = rf"(?!{_LETTER})"
 _CLITIC = rf"(?:n't|'(?:s|m|d|re|ve|ll)){_WORD_END}"
 _PART = rf"(?:[dlo]'(?={_ALPHANUMERIC}{{2}}))?{_ALPHANUMERIC}+"

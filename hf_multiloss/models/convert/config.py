@@ -14,7 +14,6 @@ from hf_multiloss.tasks import CAPTION, RETRIEVAL, VQA
 
 HEAD_WIDTH = 64  # in every tower of theirs, base or large; no shape shows it
 VISION_EPSILON, TEXT_EPSILON = 1e-6, 1e-12
-CAPTION_PROMPT = "a picture of"
 THEIR_TEMPERATURE, OUR_TEMPERATURE = "temp", "itc.temperature.log"
 ENCODER, DECODER = "text_encoder.", "text_decoder.bert."
 WORDS = "embeddings.word_embeddings.weight"

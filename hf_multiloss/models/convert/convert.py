@@ -14,8 +14,8 @@ from transformers.initialization import no_init_weights
 from hf_multiloss.common.errors import InputError, counted, listing
 from hf_multiloss.common.staging import staged
 from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.models.config import CAPTION_PROMPT
 from hf_multiloss.models.convert.config import (
-    CAPTION_PROMPT,
     OUR_TEMPERATURE,
     THEIR_TEMPERATURE,
     VOCABULARY_HEAD,

@@ -17,7 +17,8 @@ from transformers import TrainingArguments
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.flags import flag, switch
 from hf_multiloss.common.processes import from_all_processes
-from hf_multiloss.training.arguments.unsupported import refuse_unsupported
+from hf_multiloss.data.cells import LONE_SURROGATE
+from hf_multiloss.training.arguments.unsupported import refuse_accelerator_options, refuse_unsupported
 from hf_multiloss.training.arguments.weight_syntax import Point, parse_schedule, parse_weights
 from hf_multiloss.training.hardware import zero
 from hf_multiloss.training.hardware.device import choose_precision
@@ -117,7 +118,7 @@ class MultiLossArguments(TrainingArguments):
 
     prompt: str | None = flag(None, "Text that comes before every caption. By default the checkpoint's.")
     num_beams: int | None = flag(None, "Beams of the search. By default the checkpoint's, or 3.")
-    max_new_tokens: int | None = flag(None, "Longest text to write. By default it covers the training set.")
+    max_new_tokens: int | None = flag(None, "Longest text to write. By default it covers the data's.")
     repetition_penalty: float | None = flag(None, "Above 1, discourages repeated tokens.")
     answer_candidates: list[str] | None = flag(None, "Evaluation picks from these answers, and writes none.")
     rerank_top_k: int = flag(16, "Retrieval is also scored with this many reordered by ITM. 0 for off.")
@@ -131,7 +132,16 @@ class MultiLossArguments(TrainingArguments):
     save_steps: float | None = flag(None, "Steps between checkpoints.")  # type: ignore[assignment]
     load_best_model_at_end: bool | None = switch("By default on when the run evaluates and saves.")  # type: ignore[assignment]
     save_total_limit: int | None = flag(2, "Checkpoints to keep. The best is always one of them.")
-    hub_private_repo: bool | None = switch("Make the repository private, and refuse one that is public.")
+    hub_private_repo: bool | None = switch(
+        "A new repository is private unless this is False. True also refuses a public one."
+    )
+    hub_strategy: str = flag(
+        "end", "end, or also upload checkpoints: every_save, checkpoint or all_checkpoints."
+    )
+    overwrite_hub_model: bool = flag(False, "Replace another run's model in the repository.")
+    push_any_result: bool = flag(
+        False, "Also push a model that is unfinished, or worse than the starting one."
+    )
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in output_dir.")
     logging_steps: float = flag(10, "Steps between log lines.")
     logging_first_step: bool = flag(True, "Log the first step too.")
@@ -153,6 +163,7 @@ class MultiLossArguments(TrainingArguments):
         if sharded := bool(self.deepspeed) or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
             zero.prepare_process(self.deepspeed)
         self._set_up_base_class("no" if sharded else self.precision)
+        refuse_accelerator_options(self.accelerator_config)
         if sharded:
             in_config = zero.take_precision(self.deepspeed_plugin.deepspeed_config)
             self.precision = choose_precision(self.fp16, self.bf16, in_config or launcher, self.use_cpu)
@@ -207,7 +218,8 @@ class MultiLossArguments(TrainingArguments):
     def say(self, message: str) -> None:
         """Prints once, however many processes there are."""
         if self.process_index == 0:
-            print(message, flush=True)
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # it may lack the data's characters
+            print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
     def warn(self, message: str) -> None:
         """One line, above any progress bar."""
@@ -215,6 +227,10 @@ class MultiLossArguments(TrainingArguments):
             tqdm.write(f"warning: {message}", file=sys.stderr)
 
     def _check_values(self) -> None:
+        if self.output_dir is not None and not (name := os.fspath(self.output_dir)).strip():
+            raise InputError("--output_dir is empty. Name a folder, or leave it out for a fresh one.")
+        if self.output_dir is not None and LONE_SURROGATE.search(name):
+            raise InputError(f"--output_dir {name!a} is not UTF-8, which the model's files need. Rename it.")
         if self.loss_weights is not None:
             parse_weights(self.loss_weights)
         parse_schedule(self.loss_schedule)

@@ -2,15 +2,21 @@
 
 import inspect
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.keys import stable_key
-from hf_multiloss.common.run_files import FACTS
+from hf_multiloss.common.run_files import FACTS, read_object
+from hf_multiloss.common.staging import CONFIG
+from hf_multiloss.data.fingerprint import Fingerprint
+from hf_multiloss.data.records import Records
+from hf_multiloss.models.config import CAPTION_PROMPT
 from hf_multiloss.training.hardware.zero import zero_stage
 
 PUBLIC_SETTINGS = (
@@ -23,6 +29,24 @@ PUBLIC_SETTINGS = (
     "loss_schedule",
 )
 
+FORMAT = 2
+# A checkpoint's optimizer would overrule the first of these, and its best score was taken by the last.
+RATES = ("learning_rate", "vision_learning_rate", "head_learning_rate")
+KEPT = (
+    *RATES,
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "optim_args",
+    "dataloader_drop_last",
+    "metric_for_best_model",
+    "greater_is_better",
+)
+ADVICE = (
+    "Resume with the run's own {}, or start anew from it with --model_name_or_path and another --output_dir."
+)
+
 
 @dataclass
 class RunFacts:
@@ -30,11 +54,20 @@ class RunFacts:
 
     settings: dict[str, Any]  # those that the rest of the run must share
     new_parts: list[str]  # by now they are in the checkpoint, but they keep their rate and warm-up
-    format: int = 1
+    data: dict[str, Fingerprint] = field(default_factory=dict)  # of each set of records
+    format: int = FORMAT
 
     @classmethod
-    def of(cls, model: Any, processor: Any, args: Any, records: int | str) -> Self:
-        """Take them before DeepSpeed shards the weights."""
+    def of(
+        cls,
+        model: Any,
+        processor: Any,
+        args: Any,
+        records: int | str,
+        sets: Mapping[str, Records],
+        own_optimizer: str | None,
+    ) -> Self:
+        """Take them before DeepSpeed shards the weights. `args` have the trainer's choices."""
         stage, lora = zero_stage(args), getattr(model, "active_peft_config", None)
         settings = {
             "images per step": args.records_per_step,
@@ -59,9 +92,14 @@ class RunFacts:
             ),
             # An adapter resumes onto the starting model, which the checkpoint holds only merged.
             "the starting weights' hash": _hash_of_frozen_layers(model) if lora else None,
+            **{name: getattr(args, name) for name in KEPT},
+            "optim": args.optim.removesuffix("_fused"),
+            "an optimizer of your own": own_optimizer,
             "ZeRO": f"stage {stage} on {args.world_size} processes" if stage else "off",
         }
-        return cls(settings, sorted(model.new_parts))
+        return cls(
+            settings, sorted(model.new_parts), {name: Fingerprint.of(one) for name, one in sets.items()}
+        )
 
     def public_settings(self) -> dict[str, Any]:
         return {name: self.settings[name] for name in PUBLIC_SETTINGS}
@@ -69,18 +107,57 @@ class RunFacts:
     def save(self, checkpoint: Path) -> None:
         (checkpoint / FACTS).write_text(json.dumps(asdict(self), indent=2) + "\n")
 
-    def continue_from(self, checkpoint: Path, may_lose_records: bool) -> "RunFacts":
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        saved = read_object(checkpoint / FACTS)
+        if saved.get("format", FORMAT) > FORMAT:
+            raise InputError(f'"{checkpoint}" was saved by a later release. Upgrade hf_multiloss.')
+        saved["data"] = {name: Fingerprint(*one) for name, one in saved.get("data", {}).items()}
+        return cls(**saved)
+
+    def continue_from(self, checkpoint: Path, model: Any, collator: Any, args: Any) -> "RunFacts":
         """The checkpoint's facts, if this run can go on from them."""
-        saved = RunFacts(**json.loads((checkpoint / FACTS).read_bytes()))
+        saved, settings = RunFacts.read(checkpoint), dict(self.settings)
+        if saved.format == 1:
+            saved.settings |= _rates_of_format_1(checkpoint, settings)
+            settings["prompt"] = _keep_defaults_of_format_1(checkpoint, model, collator, args)
+        if args.skip_bad_records:
+            saved.settings["training images"] = settings["training images"]
         for name, value in saved.settings.items():
-            if may_lose_records and name == "training images":
-                saved.settings[name] = self.settings[name]
-            elif self.settings.get(name, value) != value:
+            if settings.get(name, value) != value:
                 raise InputError(
-                    f'"{checkpoint}" was trained with {name} = {value!r}, not {self.settings[name]!r}. '
-                    "Resume with the run's own flags, or start anew from it with --model_name_or_path."
+                    f'"{checkpoint}" was trained with {name} = {value!r}, not {settings[name]!r}. '
+                    + ADVICE.format("flags")
                 )
+        for name in saved.data.keys() & self.data.keys():
+            if not self.data[name].matches(saved.data[name], args.skip_bad_records):
+                raise InputError(
+                    f'"{checkpoint}" had other {name} data, or had it in another order. '
+                    + ADVICE.format("data")
+                )
+        model.new_parts = set(saved.new_parts)
         return saved
+
+
+def _rates_of_format_1(checkpoint: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """It did not record them, but its schedule did. Gives the run's own if the flags now ask for others."""
+    file = checkpoint / "scheduler.pt"
+    used = set(torch.load(file, weights_only=True).get("base_lrs", ())) if file.exists() else set()
+    if settings["an optimizer of your own"] or used <= {settings[name] for name in RATES}:
+        return {}
+    return {"learning_rate": sorted(used)}
+
+
+def _keep_defaults_of_format_1(checkpoint: Path, model: Any, collator: Any, args: Any) -> str:
+    """Salesforce's checkpoints then had no prompt and one beam. Gives the prompt."""
+    was_empty = not read_object(checkpoint / CONFIG)["multiloss"]["prompt"]
+    if was_empty and args.prompt is None and model.contents.prompt == CAPTION_PROMPT:
+        model.contents.prompt = collator.prompt = ""
+    if model.task.writes and args.num_beams is None:
+        model.generation_config.num_beams = read_object(checkpoint / "generation_config.json").get(
+            "num_beams"
+        )
+    return model.contents.prompt
 
 
 def _hash_of_frozen_layers(model: nn.Module) -> int:

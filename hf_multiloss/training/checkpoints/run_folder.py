@@ -1,45 +1,166 @@
-"""What a run leaves in its folder, and keeping one run from destroying another."""
+"""Keeping a run from destroying anything: another run, the user's files, its starting model or its data."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from hf_multiloss.common.errors import InputError, TrainingStopped
-from hf_multiloss.common.run_files import FACTS, LOGS, OF_THE_REPORT, RESULTS, UPLOADING, checkpoints
-from hf_multiloss.common.staging import remove
+from hf_multiloss.common.errors import InputError, TrainingStopped, listing
+from hf_multiloss.common.folders import user_path
+from hf_multiloss.common.run_files import (
+    EARLIER,
+    FACTS,
+    LOCK,
+    LOGS,
+    REPORT,
+    RESULTS,
+    UPLOADING,
+    checkpoints,
+    is_our_report,
+    read_object,
+)
+from hf_multiloss.common.staging import CONFIG, discard, finish_writing, remove
+from hf_multiloss.models.lora import ADAPTER_FOLDER
+
+# What a save writes, and what else `transformers` would take for a part of the model.
+OUR_MODEL = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model-*.safetensors",
+    "model.safetensors.index.json",
+    "processor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    ADAPTER_FOLDER,
+)
+ANY_MODEL = (
+    *OUR_MODEL,
+    "pytorch_model*.bin*",
+    "adapter_config.json",
+    "preprocessor_config.json",
+    "vocab.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
+ANOTHER_FOLDER = "Choose another --output_dir"
 
 
-def claim(folder: Path, resume: str | bool | None, overwrite: bool) -> Path | None:
-    """Checks that a run may write to the folder, and gives the checkpoint to resume from, if any."""
-    if folder.is_file():
-        raise InputError(f'--output_dir "{folder}" is a file. Give a folder.')
-    taken = checkpoints(folder) or any((folder / name).exists() for name in (*RESULTS, "model.safetensors"))
-    checkpoint = None
-    if resume:
-        source = folder if resume is True else Path(resume)
-        # A run that was killed before its first checkpoint starts again.
-        if (taken or source.resolve() != folder.resolve()) and not (checkpoint := last_checkpoint(source)):
-            raise InputError(f'--resume_from_checkpoint: "{source}" holds no complete checkpoint.')
-    if taken and not overwrite and not belongs_to(checkpoint, folder):
-        raise InputError(
-            f'"{folder}" already holds a run or a model. Choose another --output_dir, go on with '
-            "--resume_from_checkpoint, or replace it with --overwrite_output_dir."
-        )
-    return checkpoint
+class Claim(NamedTuple):
+    checkpoint: Path | None  # to go on from
+    continues: bool  # the run that the folder holds
+    replaces: bool  # an earlier run in it
 
 
-def belongs_to(checkpoint: Path | None, folder: Path) -> bool:
-    return checkpoint is not None and checkpoint.resolve().parent == folder.resolve()
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._lock = FileLock(self.path.absolute() / LOCK, blocking=False)
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """It may be nested. The system frees the lock of a process that dies."""
+        if self.path.is_file():
+            raise InputError(f'--output_dir "{self.path}" is a file. Give a folder.')
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(
+                f'Another run is writing to "{self.path}". Wait for it, or choose another --output_dir.'
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f'Cannot write to "{self.path}" ({error.strerror}). {ANOTHER_FOLDER}.'
+            ) from error
+        try:
+            if self._lock.lock_counter == 1:
+                finish_writing(self.path)
+            yield
+        finally:
+            if self._lock.lock_counter == 1:
+                with suppress(OSError):  # Windows removes it on release
+                    Path(self._lock.lock_file).unlink()
+            self._lock.release()
 
-def clear(folder: Path) -> None:
-    """Removes an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
-    for checkpoint in [*checkpoints(folder), *folder.glob(f"{UPLOADING}-*")]:
-        remove(checkpoint)
-    for name in RESULTS + OF_THE_REPORT:
-        (folder / name).unlink(missing_ok=True)
+    def claim(
+        self, resume: str | bool | None, overwrite: bool, model: Any = None, data: Iterable[Any] = ()
+    ) -> Claim:
+        """Checks that a run may write here. `model` and `data` are what it reads, as paths or Hub names."""
+        with self.locked() if self.path.exists() else nullcontext():
+            holds_run, checkpoint = self.holds_run(), None
+            if resume:
+                source = self.path if resume is True else Path(resume)
+                # A run that was killed before its first checkpoint starts again.
+                may_restart = not holds_run and source.resolve() == self.path.resolve()
+                if not (checkpoint := last_checkpoint(source)) and not may_restart:
+                    raise InputError(f'--resume_from_checkpoint: "{source}" holds no complete checkpoint.')
+            continues = checkpoint is not None and checkpoint.resolve().parent == self.path.resolve()
+            self.spare(None if continues else model, data)  # a resumed run's weights are its checkpoint's
+            self._refuse_foreign([*self._foreign_results(), *self._foreign_model()])
+            if holds_run and not (overwrite or continues):
+                raise InputError(
+                    f'"{self.path}" already holds a run or a model. {ANOTHER_FOLDER}, go on with '
+                    "--resume_from_checkpoint, or replace it with --overwrite_output_dir."
+                )
+            return Claim(checkpoint, continues, holds_run and not continues)
+
+    def holds_run(self) -> bool:
+        """One of ours."""
+        models = (self.path, *checkpoints(self.path), *checkpoints(self.path / EARLIER))
+        return any(map(_holds_our_model, models)) or is_our_report(self.path / REPORT)
+
+    def stamp(self) -> tuple[int, int] | None:
+        """It changes whenever a model is saved here."""
+        config = self.path / CONFIG
+        return (config.stat().st_ino, config.stat().st_mtime_ns) if config.exists() else None
+
+    def spare(self, model: Any, data: Iterable[Any] = ()) -> None:
+        """Refuses if the starting model or the data is among what a run replaces."""
+        replaced = [*checkpoints(self.path), *self._existing(*OUR_MODEL, *RESULTS, EARLIER)]
+        for role, source in [("starting model", model), *(("data", one) for one in data)]:
+            if source and (place := user_path(source).resolve()).exists():
+                is_the_model = role == "starting model" and place == self.path.resolve()
+                if is_the_model or any(place.is_relative_to(one.resolve()) for one in replaced):
+                    raise InputError(
+                        f'A run in "{self.path}" would replace its own {role}, "{source}". {ANOTHER_FOLDER}.'
+                    )
+
+    def outdated_by_a_model(self, keeps_report: bool) -> list[str]:
+        """What goes when a new model comes: the old one, and all of a run that is being replaced."""
+        self._refuse_foreign(self._foreign_model())
+        report = [REPORT] * (not keeps_report and is_our_report(self.path / REPORT))
+        earlier = [*RESULTS, *report, EARLIER] if (self.path / EARLIER).exists() else []
+        return [path.name for path in self._existing(*OUR_MODEL, *earlier)]
+
+    def set_aside(self) -> None:
+        """Moves the earlier run's checkpoints out of the new ones' way. Its model and results stay."""
+        (earlier := self.path / EARLIER).mkdir(exist_ok=True)
+        for checkpoint in checkpoints(self.path):
+            discard(earlier / checkpoint.name)
+            checkpoint.replace(earlier / checkpoint.name)
+        for snapshot in self.path.glob(f"{UPLOADING}-*"):
+            discard(snapshot)
+
+    def _existing(self, *patterns: str) -> list[Path]:
+        return [path for pattern in patterns for path in self.path.glob(pattern)]
+
+    def _foreign_model(self) -> list[Path]:
+        return [] if _holds_our_model(self.path) else self._existing(*ANY_MODEL)
+
+    def _foreign_results(self) -> list[Path]:
+        found = [one for one in checkpoints(self.path) if not _holds_our_model(one)]
+        found += [one for one in self._existing(REPORT) if not is_our_report(one)]
+        return found if self.holds_run() else found + self._existing(*RESULTS)
+
+    def _refuse_foreign(self, paths: list[Path]) -> None:
+        if paths:
+            raise InputError(
+                f'"{self.path}" holds files that no run of ours wrote, and that this one would replace or '
+                f"spoil:\n{listing(sorted(path.name for path in paths))}\n{ANOTHER_FOLDER}, or move them."
+            )
 
 
 def rotate(folder: Path, limit: int | None, keep: Collection[Path]) -> None:
@@ -67,3 +188,9 @@ def explaining_failed_writes(folder: Path) -> Iterator[None]:
             f'Cannot write to "{folder}" ({error}). Is the disk full? Earlier checkpoints are whole: '
             "make room, then go on with --resume_from_checkpoint."
         ) from error
+
+
+def _holds_our_model(folder: Path) -> bool:
+    with suppress(InputError, OSError):
+        return "multiloss" in read_object(folder / CONFIG)
+    return False

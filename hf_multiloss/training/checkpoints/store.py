@@ -1,7 +1,8 @@
 """The run's folder. In every set-up a saved model is an ordinary checkpoint, and none is half written."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,16 @@ from accelerate.utils import send_to_device
 from safetensors.torch import load_file, save_file
 from transformers import TrainerCallback, TrainerState
 
-from hf_multiloss.common.processes import wait_for_all
-from hf_multiloss.common.run_files import LOGS, RUN_STATE
-from hf_multiloss.common.staging import STAGING, remove, staged
-from hf_multiloss.models.lora import ADAPTER_FOLDER, has_adapter, load_adapter, save_adapter
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.processes import on_first_process, wait_for_all
+from hf_multiloss.common.run_files import LOGS, REPORT, RUN_STATE
+from hf_multiloss.common.staging import STAGING, staged
+from hf_multiloss.models.blip import fit_image_size
+from hf_multiloss.models.lora import load_adapter, save_adapter
+from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.checkpoints import run_folder
 from hf_multiloss.training.checkpoints.resume import RunFacts
+from hf_multiloss.training.checkpoints.run_folder import Claim, RunFolder, explaining_failed_writes, rotate
 from hf_multiloss.training.hardware.model_handle import ModelHandle
 
 
@@ -31,56 +35,68 @@ class CheckpointStore(TrainerCallback):
     def __init__(self, model: ModelHandle, processor: Any, args: MultiLossArguments, facts: RunFacts) -> None:
         self._model, self._processor, self._args = model, processor, args
         self._first_run_state = {name: value.clone() for name, value in model.plain.losses.run_state.items()}
-        self._resumed_from: Path | None = None
+        self._claim = Claim(None, continues=False, replaces=False)
+        self._folders: dict[Path, RunFolder] = {}
+        self._stamps: dict[RunFolder, Any] = {}  # of the model in each folder that this trainer may replace
+        self._has_reported = False
         self.facts = facts
         self.last_saved: Path | None = None
         self.model_files: list[str] = []
 
-    def begin_run(self, resume: str | bool | None) -> Path | None:
-        """Claims the folder, and gives the checkpoint to go on from, if any."""
-        args, model, folder = self._args, self._model.plain, Path(self._args.output_dir)
-        self._resumed_from = checkpoint = run_folder.claim(folder, resume, args.overwrite_output_dir)
-        self.last_saved = None
-        run_state = {name: value.clone() for name, value in self._first_run_state.items()}
-        if checkpoint:
-            self.facts = self.facts.continue_from(checkpoint, args.skip_bad_records)
-            model.new_parts = set(self.facts.new_parts)
-            run_state |= load_file(checkpoint / RUN_STATE) if (checkpoint / RUN_STATE).exists() else {}
-        elif resume:
-            args.say(f'"{folder}" holds no checkpoint yet, so the run starts from its first step.')
-        wait_for_all()
-        if args.should_save and not run_folder.belongs_to(checkpoint, folder):
-            run_folder.clear(folder)
-        model.losses.load_run_state(send_to_device(run_state, args.device))
-        return checkpoint
+    @contextmanager
+    def running(self, path: Path, resume: str | bool | None, collator: Any) -> Iterator[Path | None]:
+        """Claims and locks the folder, and gives the checkpoint to go on from, if any."""
+        args, model, folder = self._args, self._model.plain, self.folder(path)
+        with ExitStack() as held:
+            on_first_process(lambda: held.enter_context(folder.locked()))
+            claim = on_first_process(partial(folder.claim, resume, args.overwrite_output_dir, model.origin))
+            run_state = {name: value.clone() for name, value in self._first_run_state.items()}
+            if checkpoint := claim.checkpoint:
+                self.facts = self.facts.continue_from(checkpoint, model, collator, args)
+                run_state |= load_file(checkpoint / RUN_STATE) if (checkpoint / RUN_STATE).exists() else {}
+            elif resume:
+                args.say(f'"{path}" holds no checkpoint yet, so the run starts from its first step.')
+            if self.facts.format > 1:  # a run of format 1 has the table of positions that it started with
+                fit_image_size(model, self._processor, must=True)
+            model.losses.load_run_state(send_to_device(run_state, args.device))
+            self._claim, self._stamps[folder] = claim, folder.stamp()
+            self.last_saved, self._has_reported = None, False
+            yield checkpoint
+            self._set_earlier_run_aside(folder)
+
+    def folder(self, path: Path) -> RunFolder:
+        return self._folders.setdefault(path.resolve(), RunFolder(path))
+
+    def write_report(self, path: Path, state: TrainerState) -> None:
+        self._has_reported = write_report([path], path / REPORT, state.log_history)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """The saved state names the best checkpoint by a path, which is wrong once the folder has moved."""
-        if self._resumed_from is None:
+        if self._claim.checkpoint is None:
             return
-        if (best := self._resumed_from.parent / f"checkpoint-{state.best_global_step}").is_dir():
+        if (best := self._claim.checkpoint.parent / f"checkpoint-{state.best_global_step}").is_dir():
             state.best_model_checkpoint = str(best)
         elif not Path(state.best_model_checkpoint or "").is_dir():  # it stayed behind, so another is found
             state.best_model_checkpoint = state.best_global_step = state.best_metric = None
 
-    def save_model(self, folder: Path) -> None:
+    def save_model(self, path: Path, in_checkpoint: bool = False) -> None:
         """Writes the model and its processor. With LoRA the model is merged, and the adapter beside it."""
-        saves, is_adapted = self._args.should_save, self._model.has_adapter
-        model = self._model.whole("cpu" if saves else "meta")
-        self.last_saved = folder
-        if not saves:
-            return
-        with run_folder.explaining_failed_writes(folder), staged(folder) as stage:
-            if is_adapted:
-                save_adapter(model, stage)
-                model = model.merge_and_unload()
-            model.save_pretrained(stage)
-            self._processor.save_pretrained(stage)
-            self.model_files = [
-                one.relative_to(stage).as_posix() for one in stage.rglob("*") if one.is_file()
-            ]
-        if not is_adapted and has_adapter(folder):
-            remove(folder / ADAPTER_FOLDER)  # it belonged to the model just replaced
+        model = self._model.whole("cpu" if self._args.should_save else "meta")
+        if self._args.should_save:
+            with (
+                explaining_failed_writes(path),
+                (staged if in_checkpoint else self._replacing)(path) as stage,
+            ):
+                if self._model.has_adapter:
+                    save_adapter(model, stage)
+                    model = model.merge_and_unload()
+                if not in_checkpoint:
+                    fit_image_size(model, self._processor)
+                model.save_pretrained(stage)
+                self._processor.save_pretrained(stage)
+                files = filter(Path.is_file, stage.rglob("*"))
+                self.model_files = [one.relative_to(stage).as_posix() for one in files]
+        self.last_saved = path
 
     def save_checkpoint(self, folder: Path, state: TrainerState, write: Callable[[], None]) -> Path:
         """`write` is `Trainer`'s own way, which writes under `output_dir` and pushes."""
@@ -89,10 +105,11 @@ class CheckpointStore(TrainerCallback):
             folder / f"checkpoint-{n}" for n in (state.global_step, state.best_global_step)
         )
         staging = staged(folder) if args.should_save else nullcontext(folder / STAGING)
-        with run_folder.explaining_failed_writes(folder), staging as stage:
+        with explaining_failed_writes(folder), staging as stage:
             wait_for_all()
             with _diverted(args, stage):
                 write()
+            self._set_earlier_run_aside(self.folder(folder))
             wait_for_all()
             state.best_model_checkpoint = (
                 str(best_here) if best_here == checkpoint or best_here.exists() else best
@@ -101,8 +118,8 @@ class CheckpointStore(TrainerCallback):
                 self._add_to(stage / checkpoint.name, state)
         if args.should_save:
             keep = {checkpoint, Path(state.best_model_checkpoint or checkpoint)}
-            with run_folder.explaining_failed_writes(folder):
-                run_folder.rotate(folder, args.save_total_limit, keep)
+            with explaining_failed_writes(folder):
+                rotate(folder, args.save_total_limit, keep)
         wait_for_all()
         return checkpoint
 
@@ -113,6 +130,30 @@ class CheckpointStore(TrainerCallback):
             load_adapter(model, Path(checkpoint))
         else:
             model.load_state_dict(model.from_pretrained(checkpoint).state_dict())
+
+    @contextmanager
+    def _replacing(self, path: Path) -> Iterator[Path]:
+        """Another run may have ended in the folder since this one claimed it."""
+        args, folder = self._args, self.folder(path)
+        with folder.locked() if args.process_index == 0 else nullcontext():
+            is_own = folder in self._stamps and self._stamps[folder] == folder.stamp()
+            folder.spare(None if is_own and self._claim.continues else self._model.plain.origin)
+            if not is_own and folder.holds_run():
+                if not args.overwrite_output_dir:
+                    raise InputError(
+                        f'"{path}" holds another run or model. Save to another folder, or replace it with '
+                        "overwrite_output_dir."
+                    )
+                folder.set_aside()
+            with staged(path, outdated=folder.outdated_by_a_model(is_own and self._has_reported)) as stage:
+                yield stage
+            self._stamps[folder] = folder.stamp()
+
+    def _set_earlier_run_aside(self, folder: RunFolder) -> None:
+        """Only once this run has something to show."""
+        if self._claim.replaces and self._args.should_save:
+            folder.set_aside()
+        self._claim = self._claim._replace(replaces=False)
 
     def _add_to(self, checkpoint: Path, state: TrainerState) -> None:
         state.save_to_json(str(checkpoint / LOGS))

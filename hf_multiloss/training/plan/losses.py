@@ -23,6 +23,13 @@ from hf_multiloss.training.arguments.weight_syntax import parse_weights
 EXAMPLE = "losses: {itc: {temperature: 0.05}, mine: {class: my_module.MyLoss, weight: 0.2}}"
 
 ITC_FLAGS = ("direction", "label_smoothing", "momentum", "queue_size", "alpha", "alpha_warmup_steps")
+PRESET_FLAGS = (
+    "losses",
+    "temperature",
+    "learn_temperature",
+    "label_smoothing_factor",
+    *(f"itc_{one}" for one in ITC_FLAGS),
+)
 
 
 def choose_losses(
@@ -30,10 +37,9 @@ def choose_losses(
 ) -> tuple[dict[str, Loss], dict[str, float]]:
     """A preset's losses with the options in `args`, or those given, and any weights from the flag."""
     preset = task_called(losses) if isinstance(losses, str | Task) else None
-    if args.losses and not preset:
-        raise InputError(
-            "The argument `losses` sets a preset's options. Give them to your own losses directly."
-        )
+    for name in () if preset else PRESET_FLAGS:
+        if getattr(args, name) != getattr(type(args), name):
+            raise InputError(f"--{name} sets a preset's options. Give them to your own losses directly.")
     chosen = _preset(preset, args) if preset else dict(losses)  # type: ignore[arg-type]
     if args.loss_weights is None:
         return chosen, {}

@@ -116,6 +116,7 @@ def fit_to_memory(model: Any, records: Records, collate: Callable, args: MultiLo
         if state / USABLE_SHARE <= limit:
             batch = _all_distinct(collate(heaviest[:size]), model)
             batch.pop("faults", None)  # the run reports them when it meets them
+            batch["filler"] = torch.tensor(False)
             needed = (state + activation_bytes(model, batch, args.precision, checkpointing)) / USABLE_SHARE
         if all(from_all_processes(needed <= limit)):
             if way != asked:

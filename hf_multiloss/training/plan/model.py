@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from peft import LoraConfig
 from transformers import set_seed
 
-from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.errors import InputError, counted
 from hf_multiloss.data.batches.collator import ImageTextCollator
 from hf_multiloss.data.records import Records, kind_of, without_images
 from hf_multiloss.inference.captions import search_settings
 from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.dual_encoder import DualEncoder
 from hf_multiloss.models.lora import add_adapter
 from hf_multiloss.models.text_limits import limits_of
-from hf_multiloss.models.vocabulary import extend_vocabulary, fit_first_token
+from hf_multiloss.models.vocabulary import extend_vocabulary, fit_first_token, fit_special_tokens
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.tasks import CAPTION, RETRIEVAL, SEARCH_FLAGS, VQA, Task, task_called
 from hf_multiloss.training.arguments import MultiLossArguments
@@ -35,6 +36,7 @@ def choose_task(
     if named:
         return named if named.stock_class else RETRIEVAL
     first = next(without_images(sets[0])) if sets else None
+    first = first if isinstance(first, Mapping) else None  # the check will name it
     if first and kind_of(first) == "questions":
         return VQA
     if model.task.answers and (first is None or first.get("questions")):
@@ -54,6 +56,7 @@ def make_collator(
             if getattr(args, name) not in (None, getattr(given, name, None)):
                 raise InputError(f"{name} has no effect beside your own data_collator. Give it to that.")
     if task.stock_class:
+        fit_special_tokens(cast(MultiLossBlip, model), processor.tokenizer, args.seed)
         fit_first_token(processor.tokenizer, model.config.text_config, task.answers)
     saved = "" if task.answers else model.contents.prompt
     prompt = saved if args.prompt is None else args.prompt
@@ -88,7 +91,9 @@ def fit_to_texts(model: Any, processor: Any, args: MultiLossArguments, data: Run
     # A frozen tower could not learn new tokens.
     if data.records is not None and args.extend_vocabulary and not args.freeze_text:
         accents = getattr(tokenizer, "strip_accents", None)
-        if new := extend_vocabulary(model, tokenizer, {*data.survey.texts, model.contents.prompt}, args.seed):
+        if new := extend_vocabulary(
+            model, tokenizer, {*data.surveys[0].texts, model.contents.prompt}, args.seed
+        ):
             args.say(f"The training texts need {len(new):,} new tokens, such as {' '.join(new[-5:])}.")
             if args.use_peft:
                 args.say("So the word embeddings train in full. --extend_vocabulary False avoids both.")
@@ -97,8 +102,14 @@ def fit_to_texts(model: Any, processor: Any, args: MultiLossArguments, data: Run
     if model.task.writes:
         settings = partial(search_settings, model, limits_of(model, processor).prompt_tokens)
         given = {name: getattr(args, name) for name in SEARCH_FLAGS}
+        longest = max((length for one in data.surveys for length in one.target_lengths), default=0)
         if args.max_new_tokens is None:
-            given["max_new_tokens"] = max(data.survey.longest_target, settings()["max_new_tokens"])
+            given["max_new_tokens"] = max(longest, settings()["max_new_tokens"])
+        elif cut := sum(one.longer_than(args.max_new_tokens) for one in data.surveys):
+            args.warn(
+                f"--max_new_tokens {args.max_new_tokens} is too few for {counted(cut, 'text')} of the "
+                f"data, so what the model writes is cut, and scores lower. Leave it out, or give {longest}."
+            )
         model.generation_config.update(**settings(**given))
 
 

@@ -1,5 +1,6 @@
 """Which weights get which learning rate and decay."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hf_multiloss.common.errors import InputError
@@ -13,13 +14,42 @@ LORA_LEARNING_RATE = 5e-4
 class Rates(NamedTuple):
     learning_rate: float
     vision_learning_rate: float
+    head_learning_rate: float
+    weight_decay: float
 
 
-def choose_rates(task: Task, args: MultiLossArguments, with_lora: bool) -> Rates:
-    """The vision tower follows a rate that is given."""
-    rate = LORA_LEARNING_RATE if args.learning_rate is None and with_lora else args.learning_rate
+def choose_rates(task: Task, args: MultiLossArguments, with_lora: bool, options: Mapping[str, Any]) -> Rates:
+    """The vision tower follows a rate that is given. The trainer's `options` may hold an optimizer."""
+    if (optimizer := options.get("optimizers", [None])[0]) is not None:
+        first = optimizer.param_groups[0]
+        rate = float(first.get("initial_lr", first["lr"]))
+        return Rates(rate, rate, rate, first.get("weight_decay", 0.0))
+    own: Any = (options.get("optimizer_cls_and_kwargs") or (None, {}))[1]
+    for name, flag in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
+        if name in own and getattr(args, flag) not in (own[name], getattr(type(args), flag)):
+            raise InputError(
+                f"{flag} is {getattr(args, flag)}, but the optimizer's {name} is {own[name]}. Give one."
+            )
+    rate = own.get("lr", args.learning_rate)
+    rate = LORA_LEARNING_RATE if rate is None and with_lora else rate
     text, vision = task.learning_rates if rate is None else (rate, rate)
-    return Rates(text, vision if args.vision_learning_rate is None else args.vision_learning_rate)
+    vision = vision if args.vision_learning_rate is None else args.vision_learning_rate
+    return Rates(text, vision, args.head_learning_rate, own.get("weight_decay", args.weight_decay))
+
+
+def describe_own_optimizer(options: Mapping[str, Any]) -> str | None:
+    """For resuming, since a checkpoint's state would overrule other settings."""
+    if (optimizer := options.get("optimizers", [None])[0]) is not None:
+        kind, groups = type(optimizer), optimizer.param_groups
+    elif given := options.get("optimizer_cls_and_kwargs"):
+        kind, groups = given[0], [given[1]]
+    else:
+        return None
+    groups = [{**one, "lr": one.get("initial_lr", one.get("lr"))} for one in groups]
+    plain = [
+        {name: value for name, value in one.items() if isinstance(value, float | tuple)} for one in groups
+    ]
+    return f"{getattr(kind, '__name__', '')} {plain}"
 
 
 def parameter_groups(model: MultiLossModel, args: MultiLossArguments) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """All that is settled before the first step."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,13 +8,14 @@ from typing import Any, Self
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.evaluation.evaluators.base import Evaluator
 from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.reporting.scores import Judge
 from hf_multiloss.tasks import Task
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.resume import RunFacts
 from hf_multiloss.training.hardware.model_handle import ModelHandle
 from hf_multiloss.training.plan.cadence import Cadence, choose_cadence
 from hf_multiloss.training.plan.memory import MicroBatches, fit_to_memory
-from hf_multiloss.training.plan.optimizer import Rates, choose_rates
+from hf_multiloss.training.plan.optimizer import Rates, choose_rates, describe_own_optimizer
 from hf_multiloss.training.plan.records import RunData
 from hf_multiloss.training.step.broken_records import CarefulCollator
 from hf_multiloss.training.step.loader import training_sampler
@@ -32,6 +34,7 @@ class RunPlan:
     cadence: Cadence
     micro_batches: MicroBatches
     has_buffers: bool
+    judge: Judge
     facts: RunFacts
 
     @classmethod
@@ -42,7 +45,7 @@ class RunPlan:
         collator: Any,
         data: RunData,
         args: MultiLossArguments,
-        has_own_metrics: bool,
+        options: Mapping[str, Any],
     ) -> Self:
         plain, records, is_streamed = model.plain, data.records, data.stream is not None
         metrics = [
@@ -60,21 +63,28 @@ class RunPlan:
         )
         cadence = choose_cadence(args, epoch, metrics[0] if metrics else None)
         name = cadence.metric_for_best_model
-        if name and metrics and epoch and not has_own_metrics and name.removeprefix("eval_") not in metrics:
+        if (
+            name
+            and metrics
+            and epoch
+            and not options.get("compute_metrics")
+            and name.removeprefix("eval_") not in metrics
+        ):
             known = ", ".join(metrics)
             raise InputError(f'--metric_for_best_model: no metric is called "{name}". Choose from {known}.')
         micro_batches = MicroBatches.asked(args)
         if records is not None:
-            careful = CarefulCollator.of(collator, plain, processor, records, keeps_places=True)
+            careful = CarefulCollator.of(collator, plain, processor, records, trains=False)
             micro_batches = fit_to_memory(plain, records, careful, args)
-        return cls(
-            plain.task,
-            choose_rates(plain.task, args, model.has_adapter),
-            cadence,
-            micro_batches,
-            bool(list(plain.buffers())),
-            RunFacts.of(model.trained, processor, args, "a stream" if is_streamed else len(records or ())),
+        rates = choose_rates(plain.task, args, model.has_adapter, options)
+        chosen = copy.copy(args)
+        vars(chosen).update(rates._asdict() | cadence._asdict())
+        size = "a stream" if is_streamed else len(records or ())
+        facts = RunFacts.of(
+            model.trained, processor, chosen, size, data.named, describe_own_optimizer(options)
         )
+        judge = _judge(plain, cadence, metrics)
+        return cls(plain.task, rates, cadence, micro_batches, bool(list(plain.buffers())), judge, facts)
 
     def applied_to(self, args: MultiLossArguments) -> MultiLossArguments:
         """A copy. The user's arguments stay as they are."""
@@ -86,25 +96,16 @@ class RunPlan:
         return args.settled(choices)
 
 
-def check_arguments(model: Any, args: Any, processor: Any, options: Mapping[str, Any]) -> None:
-    if hasattr(model, "peft_config"):
-        raise InputError(
-            "The model already has an adapter. Pass a plain model, and the config as peft_config."
-        )
-    if not isinstance(model, MultiLossModel):
-        raise InputError("The model must come from MultiLossBlip.from_pretrained(name), or be a DualEncoder.")
-    if not isinstance(args, MultiLossArguments):
-        raise InputError("args must be MultiLossArguments, which takes every TrainingArguments option.")
-    if processor is None:
-        raise InputError("Pass processing_class=AutoProcessor.from_pretrained(name).")
-    for name in ("compute_loss_func", "preprocess_logits_for_metrics"):
-        if options.get(name) is not None:
-            raise InputError(f"{name} would never be called. Subclass Loss, or use compute_metrics.")
-
-
 def _metrics(evaluator: Evaluator, args: MultiLossArguments) -> list[str]:
     """What an evaluation gives. The first one chooses the best model."""
     names = ["loss", *(f"loss_{name}" for name in evaluator.model.losses.active)]
     names += [] if args.prediction_loss_only else evaluator.metric_names()
     best = evaluator.best_metric()
     return sorted(names, key=lambda name: name != best)
+
+
+def _judge(model: MultiLossModel, cadence: Cadence, metrics: list[str]) -> Judge:
+    writing = [f"loss_{name}" for name, loss in model.losses.active.items() if "text_decoder" in loss.parts]
+    name = (cadence.metric_for_best_model or next(iter(metrics), "loss")).removeprefix("eval_")
+    greater = "loss" not in name if cadence.greater_is_better is None else cadence.greater_is_better
+    return Judge(name, greater, writing[0] if writing and model.task.writes else "loss")

@@ -22,7 +22,7 @@ class RunData:
     Attributes:
         records: The training records, or the first ones of the `stream`.
         evaluation: The evaluation sets by name. A single one has the name "".
-        survey: Of the training records, once they are checked.
+        surveys: Of each of `sets`, once they are checked.
     """
 
     def __init__(self, training: Any, evaluation: Any, args: MultiLossArguments) -> None:
@@ -38,11 +38,16 @@ class RunData:
             _require_records(self.records, "training")
         named = evaluation if isinstance(evaluation, dict) else {} if evaluation is None else {"": evaluation}
         self.evaluation = {name: evaluation_records(one, args) for name, one in named.items()}
-        self.survey = Survey(set(), 0, {})
+        self.surveys: list[Survey] = []
 
     @property
     def sets(self) -> list[Records]:
-        return [*([] if self.records is None else [self.records]), *self.evaluation.values()]
+        return list(self.named.values())
+
+    @property
+    def named(self) -> dict[str, Records]:
+        training = {} if self.records is None else {"training": self.records}
+        return training | {f"{name} evaluation".strip(): one for name, one in self.evaluation.items()}
 
     @property
     def for_trainer(self) -> tuple[Any, Any]:
@@ -52,13 +57,15 @@ class RunData:
 
     def check(self, kind: TextKind, limits: TextLimits) -> None:
         """Finds now what would stop the run later, and leaves it out if that is allowed."""
+        self.surveys = []
         if self.records is not None:
-            self.survey = Survey.of(self.records, kind, limits)
-            self.records = self._sound(self.records, self.survey, "training")
+            survey = Survey.of(self.records, kind, limits, drawn=self._args.max_texts_per_image)
+            self.records = self._sound(self.records, survey, "training")
         for name, records in self.evaluation.items():
             self.evaluation[name] = self._sound(records, Survey.of(records, kind, limits), "evaluation")
 
     def _sound(self, records: Any, survey: Survey, role: str) -> Records:
+        self.surveys.append(survey)
         if not (bad := survey.problems):
             return records
         described = describe(f"The {role} data", list(bad.values()))

@@ -28,21 +28,19 @@ class CarefulCollator:
 
     Attributes:
         sound: A record whose texts are known to be good, for filler.
-        keeps_places: Show a blank in place of a broken image, so that predictions and records stay aligned.
     """
 
     collate: Callable[..., Any]
     limits: TextLimits
     sound: Record
-    keeps_places: bool
     classes: Sequence[str]  # those that every label must be among, if any
 
     @classmethod
     def of(
-        cls, collate: Callable[..., Any], model: Any, processor: Any, checked: Records, keeps_places: bool
+        cls, collate: Callable[..., Any], model: Any, processor: Any, checked: Records, trains: bool
     ) -> Self:
-        classes = model.classes if "classifier" in model.losses.parts and not keeps_places else ()
-        return cls(collate, limits_of(model, processor), next(without_images(checked)), keeps_places, classes)
+        classes = model.classes if "classifier" in model.losses.parts and trains else ()
+        return cls(collate, limits_of(model, processor), next(without_images(checked)), classes)
 
     def __call__(self, records: Sequence[Record]) -> dict[str, Any]:
         if any(record.get("filler") for record in records):
@@ -57,8 +55,7 @@ class CarefulCollator:
                 self._collate([record])
                 kept.append(record)
             except InputError as error:
-                faults.append(str(error))
-                kept += [_blanked(record)] * self.keeps_places
+                faults.append((record.get("drawn_from"), str(error)))
         return {**(self._collate(kept) if kept else self._filler()), "faults": faults}
 
     def _collate(self, records: Sequence[Record]) -> dict[str, Any]:
@@ -74,7 +71,7 @@ class CarefulCollator:
         return batch
 
     def _filler(self) -> dict[str, Any]:
-        return self.collate([{**_blanked(self.sound), "filler": True}])
+        return self.collate([{**self.sound, "image": Image.new("RGB", (32, 32), "grey"), "filler": True}])
 
 
 class BadRecords:
@@ -86,12 +83,15 @@ class BadRecords:
     def __init__(self, args: Any, watched_token: int | None = None) -> None:
         self._args, self._watched_token = args, watched_token
         self.skipped = self._empty_steps = 0
+        self.indices: set[int | None] = set()  # of the skipped records
 
     def settle(self, batches: Sequence[dict[str, Any]]) -> bool:
         """Takes the faults out of a step's batches, and tells whether any record is left. One gather."""
         mine = [fault for batch in batches for fault in batch.pop("faults", ())]
         reports = from_all_processes((mine, any(not batch["filler"] for batch in batches)))
-        faults, has_records = [one for found, _ in reports for one in found], any(has for _, has in reports)
+        met = [one for found, _ in reports for one in found]
+        faults, has_records = [fault for _, fault in met], any(has for _, has in reports)
+        self.indices.update(index for index, _ in met)
         self._empty_steps = 0 if has_records else self._empty_steps + 1
         if faults:
             is_hopeless = self._empty_steps >= MOST_EMPTY_STEPS_IN_A_ROW
@@ -106,7 +106,3 @@ class BadRecords:
             self._watched_token = None
             self._args.warn("The stream has characters that its start lacked. They are trained as [UNK].")
         return has_records
-
-
-def _blanked(record: Record) -> Record:
-    return {**record, "image": Image.new("RGB", (32, 32), "grey")}

@@ -24,7 +24,9 @@ MOST_SKIPS_IN_A_ROW = 30  # fp16 may skip many while its loss scale comes down f
 class StepGuard(TrainerCallback):
     """Runs one small all-reduce per step, so that all processes decide alike."""
 
-    def __init__(self, accelerator: Accelerator, step_losses: Callable[[], Mapping[str, Tensor]]) -> None:
+    def __init__(
+        self, accelerator: Callable[[], Accelerator], step_losses: Callable[[], Mapping[str, Tensor]]
+    ) -> None:
         self._accelerator, self._step_losses = accelerator, step_losses
         self._reset()
 
@@ -47,8 +49,8 @@ class StepGuard(TrainerCallback):
 
     def on_pre_optimizer_step(self, *_: Any, model: Any = None, **__: Any) -> None:
         """Skips a step whose gradient is not finite, in any precision. DeepSpeed has already done so."""
-        if self._accelerator.distributed_type == DistributedType.DEEPSPEED:
-            skipped = self._accelerator.optimizer_step_was_skipped
+        if self._accelerator().distributed_type == DistributedType.DEEPSPEED:
+            skipped = self._accelerator().optimizer_step_was_skipped
         else:
             gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
             if skipped := not torch.nn.utils.get_total_norm(gradients).isfinite():

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.keys import stable_key
 from hf_multiloss.data.batches.samplers import DrawnRecords, StepSampler, StreamSampler, is_stream
 from hf_multiloss.data.records import Records
 from hf_multiloss.training.arguments import MultiLossArguments
@@ -19,12 +21,15 @@ from hf_multiloss.training.arguments import MultiLossArguments
 class StepLoader(DataLoader):
     """One process's micro-batches, on the CPU. The sampler shards, so Accelerate must not do so again."""
 
+    generator: torch.Generator
+
     def __init__(
         self,
         records: Records,
         sampler: StepSampler | StreamSampler,
         collate: Callable[..., Any],
         args: MultiLossArguments,
+        survey: Any = None,
     ) -> None:
         super().__init__(
             DrawnRecords(records),  # type: ignore[arg-type]
@@ -35,13 +40,16 @@ class StepLoader(DataLoader):
             prefetch_factor=args.dataloader_prefetch_factor,
             persistent_workers=args.dataloader_persistent_workers,
             multiprocessing_context=args.dataloader_multiprocessing_context,
-            worker_init_fn=shield_worker,
+            worker_init_fn=partial(shield_worker, os.getpid()),
             generator=torch.Generator(),  # or starting an epoch would draw from the run's random state
         )
-        self.records = records
+        self.records, self.survey = records, survey
+        self._seed = stable_key(args.sampling_seed, "workers", args.process_index)
+        self.generator.manual_seed(self._seed)
         self.step_sampler: Any = sampler
 
     def set_epoch(self, epoch: int) -> None:
+        self.generator.manual_seed(stable_key(self._seed, epoch))  # it seeds the workers' random numbers
         if isinstance(self.step_sampler, StepSampler):  # a stream's run is one epoch
             self.step_sampler.set_epoch(epoch)
 
@@ -61,11 +69,11 @@ def training_sampler(records: Any, args: MultiLossArguments) -> Any:
     return StepSampler(count, step_size, *share, drop_last=args.dataloader_drop_last)
 
 
-def shield_worker(_worker: int) -> None:
+def shield_worker(trainer: int, _worker: int) -> None:
     """Launchers and schedulers signal a job's every process, but a loading worker must outlive the save."""
 
     def obey_only_the_trainer() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer:
             pass
         os._exit(0)
 

@@ -66,7 +66,7 @@ def test_rows_of_one_image_merge_and_images_stay_undecoded(publish):
     (red, blue), (green, red_again) = data["train"]["image_id"], data["validation"]["image_id"]
     assert red == red_again
     assert len({red, green, blue}) == 3
-    assert [len(part) for part in hold_out(data["train"], seed=0)] == [1, 1]
+    assert [len(part) for part in hold_out(data["train"])] == [1, 1]
 
 
 def test_a_split_column_overrides_the_name_of_the_part(publish):

@@ -48,10 +48,10 @@ def test_held_out_images_never_train_and_keep_all_their_texts(make, splits, form
     if form == "parquet":
         table = Dataset.from_dict({"image": list(map(picture, order)), "text": ["x"] * len(order)})
         table.cast_column("image", Image()).to_parquet(root / "m.parquet")
-    data = splits(root, "--max_eval_samples=3")
+    data = splits(root, "--max_eval_samples=30")
     held_out = shades(data["validation"])
     assert isinstance(data["validation"], list)
-    assert [len(record["captions"]) for record in data["validation"]] == [2, 2, 2]
+    assert [len(record["captions"]) for record in data["validation"]] == [3] * len(held_out) != []
     assert set(data["validation"][0]) == {"image", "captions", "image_id"}
     assert sorted(shades(data["train"])) == sorted(shade for shade in order if shade not in held_out)
 
@@ -82,7 +82,7 @@ def test_a_table_of_names_can_be_streamed_too(make, splits):
 
 
 def test_one_image_cannot_be_split(make, splits):
-    with pytest.raises(InputError, match="fewer than 2 usable images"):
+    with pytest.raises(InputError, match="1 distinct image and no validation"):
         splits(make({"0.tar": shard([1, 1])}, ""))
 
 

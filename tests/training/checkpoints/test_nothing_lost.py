@@ -1,4 +1,3 @@
-import resource
 import shutil
 import signal
 import subprocess
@@ -10,7 +9,7 @@ import torch
 from transformers import AutoProcessor, TrainerCallback
 
 from hf_multiloss import InputError, Loss, MultiLossBlip, TrainingStopped
-from tests.distributed.launching import HANG, ROOT, launch, weights
+from tests.distributed.launching import HANG, ROOT, launch, needs_signals, weights
 from tests.distributed.scenarios import build, train
 from tests.tiny import records, three_losses, tiny, trainer_for
 
@@ -33,10 +32,11 @@ def unbroken(tmp_path_factory):
     return folder
 
 
+@needs_signals
 def test_a_run_killed_while_it_writes_a_checkpoint_resumes_to_the_unbroken_weights(tmp_path, unbroken):
     run = tmp_path / "run"
     assert launch(tmp_path, [{"run": "die_while_saving", "folder": run, **RUN}]) == -signal.SIGKILL
-    assert listing(run) == ["_writing", "checkpoint-2"]
+    assert listing(run) == [".lock", "_writing", "checkpoint-2"]
 
     train(run, resume=str(run), **RUN)
 
@@ -44,6 +44,7 @@ def test_a_run_killed_while_it_writes_a_checkpoint_resumes_to_the_unbroken_weigh
     assert "_writing" not in listing(run)
 
 
+@needs_signals
 def test_sigterm_to_the_trainer_and_its_workers_saves_first(tmp_path):
     code = "import sys; from tests.distributed.scenarios import build; "
     code += "build(sys.argv[1], max_steps=9999, save_steps=9999, dataloader_num_workers=2, "
@@ -64,6 +65,7 @@ def test_sigterm_to_the_trainer_and_its_workers_saves_first(tmp_path):
 
 @pytest.mark.parametrize("room", [0.5, 1.5], ids=["model", "optimizer"])
 def test_a_full_disk_stops_the_run_and_loses_no_checkpoint(tmp_path, unbroken, room):
+    resource = pytest.importorskip("resource", reason="needs a limit on the size of files")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     class FillDisk(TrainerCallback):

@@ -1,5 +1,6 @@
 import math
 import os
+import re
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from datasets import Dataset, Features, Image, IterableDataset, List, Value
 
 from hf_multiloss import InputError, TrainingStopped
 from hf_multiloss.data.batches import samplers
-from tests.tiny import Stream, labelled, records, tiny_dual, trainer_for
+from tests.tiny import Stream, labelled, questions, records, tiny_dual, trainer_for
 
 
 def on_disk(folder, count):
@@ -126,14 +127,34 @@ def test_a_stream_of_nothing_but_bad_records_stops(tmp_path):
         trainer_for(tmp_path / "out", Stream(data), max_steps=1000, **options).train()
 
 
-def test_a_broken_evaluation_image_stops_or_keeps_its_place(tmp_path):
-    data = on_disk(tmp_path, 4)
-    expected = trainer_for(tmp_path / "out").predict(data).predictions
-    os.truncate(data[1]["image"], 60)
+@pytest.mark.parametrize("task", ["caption", "vqa", "retrieval"])
+@pytest.mark.parametrize("broken", [[1], list(range(32))], ids=["one", "a whole step"])
+def test_a_broken_evaluation_image_stops_or_is_left_out_of_every_score(tmp_path, task, broken):
+    data = on_disk(tmp_path, len(broken) + 3)
+    data = [
+        one | {"questions": asked["questions"]} for one, asked in zip(data, questions(len(data)), strict=True)
+    ]
+    sound = [one for index, one in enumerate(data) if index not in broken]
+    expected = trainer_for(tmp_path / "out", losses=task).predict(sound)
+    for index in broken:
+        os.truncate(data[index]["image"], 60)
 
-    with pytest.raises(TrainingStopped, match=r"1\.png"):
-        trainer_for(tmp_path / "out").predict(data)
-    output = trainer_for(tmp_path / "out", skip_bad_records=True).predict(data)
+    with pytest.raises(TrainingStopped, match=rf"{broken[0]}\.png"):
+        trainer_for(tmp_path / "out", losses=task).predict(data)
+    trainer = trainer_for(tmp_path / "out", losses=task, skip_bad_records=True)
+    output = trainer.predict(data)
 
-    assert output.metrics["test_blanked_images"] == 1
-    assert [output.predictions[index] for index in (0, 2, 3)] == [expected[index] for index in (0, 2, 3)]
+    # The losses' negatives are drawn by the step's number, which the skipped step changes.
+    scores = [
+        name
+        for name in expected.metrics
+        if not re.search("time|second" + "|loss|itm" * (len(broken) > 1), name)
+    ]
+    assert [output.metrics[name] for name in scores] == pytest.approx(
+        [expected.metrics[name] for name in scores], abs=1e-5
+    )
+    assert output.metrics["test_skipped_images"] == len(broken)
+    assert [text for text in output.predictions if text is not None] == expected.predictions
+    assert [text is None for text in output.predictions] == [
+        case["image_id"] in broken for case in trainer.cases(data)
+    ]
