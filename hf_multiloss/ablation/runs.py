@@ -13,7 +13,7 @@ from hf_multiloss.common import run_files
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.flags import overridden
 from hf_multiloss.common.processes import from_all_processes, on_first_process
-from hf_multiloss.common.staging import remove, write_whole
+from hf_multiloss.common.staging import CONFIG, remove, write_whole
 from hf_multiloss.data.fingerprint import Fingerprint
 from hf_multiloss.experiment.data import fingerprint_source
 from hf_multiloss.experiment.flags import given_flags, parse_flags
@@ -49,11 +49,7 @@ class Ablation:
         self._settings = choose_settings(_weights(task, self._args), settings, subsets)
         # Now, and not after hours of other runs.
         on_first_process(self._claim)
-        records = [run_files.read_object(one) for one in self._folder.glob(f"*/seed-*/{RECORD}")]
-        # All rows must have the same validation images.
-        self._by_position = not self._args.overwrite_output_dir and any(
-            one.get("by_position", one.get("format") == 1) for one in records
-        )
+        self._inherited = {} if self._args.overwrite_output_dir else _defaults_of_format_1(self._folder, task)
         self._data = self._fingerprint_data()
         self._identities = {setting: self._identify(setting) for setting in self._settings}
         for setting, seed in product(self._settings, self._seeds):
@@ -89,16 +85,16 @@ class Ablation:
             return
         if args.process_index == 0:
             record = {"format": 2, "trained_with": self._identities[setting], "resumed": resumes}
-            record |= {"data": self._data[setting], "by_position": self._by_position}
+            record |= {"data": self._data[setting], "inherited": self._inherited}
             write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
         start = "--resume_from_checkpoint=true" if resumes else "--overwrite_output_dir"
-        own = [
-            f"--seed={seed}",
-            f"--output_dir={folder}",
-            start,
-            *["--hold_out_by_position"] * self._by_position,
+        own = [f"--seed={seed}", f"--output_dir={folder}", start]
+        inherited = [
+            f"{name}={value}"
+            for name, value in self._inherited.items()
+            if name not in self._identities[setting]
         ]
-        recipe(overridden(self._flags, setting.flags, own))
+        recipe(overridden(self._flags, setting.flags, inherited, own))
         for checkpoint in run_files.checkpoints(folder) if args.process_index == 0 else ():
             remove(checkpoint)  # with them, a dozen runs of the large model would fill 150 GB
 
@@ -133,7 +129,7 @@ class Ablation:
 
     def _check_nothing_has_changed(self, setting: Setting, seed: int) -> None:
         folder, now = self._folder_of(setting, seed), self._identities[setting]
-        if (_is_finished(folder) or run_files.checkpoints(folder)) and not self._args.overwrite_output_dir:
+        if _has_progress(folder) and not self._args.overwrite_output_dir:
             record, data = run_files.read_object(folder / RECORD), self._data[setting]
             then = record.get("trained_with", {})
             differing = sorted(name for name in then | now if then.get(name) != now.get(name))
@@ -159,6 +155,31 @@ class Ablation:
 
 def _is_finished(folder: Path) -> bool:
     return (folder / run_files.METRICS).exists() and not (folder / run_files.EARLIER).exists()
+
+
+def _has_progress(folder: Path) -> bool:
+    return _is_finished(folder) or bool(run_files.checkpoints(folder))
+
+
+def _defaults_of_format_1(ablation: Path, task: str) -> dict[str, Any]:
+    """The flags that give new rows the validation images, prompt and beams of the rows that are there."""
+    flags: dict[str, Any] = {}
+    for folder in filter(_has_progress, ablation.glob("*/seed-*")):
+        record, model = run_files.read_object(folder / RECORD), last_checkpoint(folder) or folder
+        flags |= record.get("inherited", {})
+        if record.get("format") == 1:
+            prompt = run_files.read_object(model / CONFIG).get("multiloss", {}).get("prompt")
+            used = {
+                "--hold_out_by_position": True,
+                "--prompt": prompt if task == "caption" else None,
+                "--num_beams": run_files.read_object(model / "generation_config.json").get("num_beams"),
+            }
+            flags |= {
+                name: one
+                for name, one in used.items()
+                if one is not None and name not in record["trained_with"]
+            }
+    return flags
 
 
 def _weights(task: str, args: Any) -> dict[str, float]:

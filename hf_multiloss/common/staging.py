@@ -13,7 +13,10 @@ _OUTDATED, _REPLACED = ".outdated", ".replaced"
 
 @contextmanager
 def staged(folder: Path, name: str = STAGING, outdated: Iterable[str] = ()) -> Iterator[Path]:
-    """Once all is written to the given place, it replaces its namesakes and the `outdated` in `folder`."""
+    """Once all is written to the given place, it replaces its namesakes and the `outdated` in `folder`.
+
+    `outdated` is read only then.
+    """
     stage = folder / name
     finish_writing(folder, name)
     discard(stage)

@@ -28,10 +28,11 @@ from hf_multiloss.experiment.demo import scenes
 from hf_multiloss.experiment.demo.scenes import DEMO_FOLDER, DEMO_SCENES
 from hf_multiloss.experiment.flags import RecipeArguments
 from hf_multiloss.models.backbones import DEFAULT_TEXT
+from hf_multiloss.models.config import Contents
+from hf_multiloss.models.pretrained import read_config
 from hf_multiloss.models.text_limits import open_text_limits
 from hf_multiloss.tasks import TextKind
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.checkpoints.resume import RunFacts
 from hf_multiloss.training.checkpoints.run_folder import RunFolder
 
 SEE_ALL = "`hf-multiloss check` lists them all."
@@ -53,7 +54,7 @@ def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, 
     wishes = args.resume_from_checkpoint, args.overwrite_output_dir, recipe.model_name_or_path, files
     # The trainer would refuse too, but only once the data is read and the model loaded.
     checkpoint = on_first_process(partial(RunFolder(folder).claim, *wishes)).checkpoint
-    by_position = recipe.hold_out_by_position or bool(checkpoint and RunFacts.read(checkpoint).format == 1)
+    by_position = _holds_out_by_position(recipe, checkpoint)
     source = recipe.dataset_name
     if source is None:
         args.say("No --dataset_name was given, so this is the demo, on generated scenes.")
@@ -91,6 +92,16 @@ def fingerprint_source(recipe: RecipeArguments) -> dict[str, Fingerprint]:
     for file in filter(None, (recipe.labels_file, recipe.answers_file)):
         prints[file] = Fingerprint(0, stable_key(read_bytes(user_path(file))), [])
     return prints
+
+
+def _holds_out_by_position(recipe: RecipeArguments, checkpoint: Path | None) -> bool:
+    """As the run that made the starting weights did, or they would be scored on images that they know."""
+    if recipe.hold_out_by_position is not None:
+        return recipe.hold_out_by_position
+    with suppress(InputError):  # loading the model will say what is wrong with it
+        if start := checkpoint or recipe.model_name_or_path:
+            return Contents(recipe.task).updated(read_config(start, {}).get("multiloss")).hold_out is None
+    return False
 
 
 def _cut_to_limits(
@@ -135,6 +146,8 @@ def _cut_streams(
             divide = hold_out_start_by_position if by_position else hold_out_start
             train, data[split] = divide(train, f"{source}, held out", limit or MAX_HELD_OUT)
             _say_held_out(data[split], args)
+            if not by_position:
+                args.say("They are the first of a tenth of the stream, none of which trains.")
         elif not (len(data[split]) or faults):
             raise InputError(f'"{source}" has no {split} split.')
     return train if most is None else train.take(most), Reading(source, data, problems, len(problems))

@@ -35,7 +35,9 @@ class RecipeArguments(DataOptions):
     image_size: int | None = flag(None, "Side of the images in pixels. By default the checkpoint's.")
     max_train_samples: int | None = flag(None, "Train on a seeded random subset of this many images.")
     max_eval_samples: int | None = flag(None, "Evaluate on a seeded random subset of this many images.")
-    hold_out_by_position: bool = flag(False, "Choose validation images as the first release did.")
+    hold_out_by_position: bool | None = flag(
+        None, "Choose validation images as the first release did. By default if the starting model's run did."
+    )
     streaming: bool = flag(False, "Read the training data as it is used. Needs --max_steps.")
     config: str | None = flag(None, "A YAML file of flags. The command line overrides it.")
 

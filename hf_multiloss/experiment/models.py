@@ -9,6 +9,7 @@ from hf_multiloss.experiment.demo import scenes
 from hf_multiloss.experiment.demo.models import tiny_blip, tiny_dual_encoder
 from hf_multiloss.experiment.flags import RecipeArguments
 from hf_multiloss.models.blip import MultiLossBlip
+from hf_multiloss.models.config import BY_CONTENT
 from hf_multiloss.models.dual_encoder import DualEncoder
 from hf_multiloss.models.pretrained import load_processor
 from hf_multiloss.training.arguments import MultiLossArguments
@@ -20,6 +21,8 @@ def load_model(recipe: RecipeArguments, args: MultiLossArguments) -> tuple[Any, 
     model, processor = (_load_blip if recipe.task.stock_class else _load_dual_encoder)(recipe)
     if recipe.image_size is not None:
         model.set_image_size(recipe.image_size, processor)
+    if recipe.hold_out_by_position is not None:
+        model.contents.hold_out = None if recipe.hold_out_by_position else BY_CONTENT
     return model, processor
 
 

@@ -275,7 +275,8 @@ def fit_image_size(model: Any, processor: Any, must: bool = False) -> None:
     images, patch = processor.image_processor, model.config.vision_config.patch_size
     height, width = (dict(images.size).get(side) for side in ("height", "width"))
     if images.do_resize and height and height == width and height % patch == 0:
-        model.set_image_size(height, processor)
+        if height != model.config.vision_config.image_size:  # the table may be sharded or hooked by now
+            model.set_image_size(height, processor)
     elif must:
         raise InputError(
             f"Stock BLIP needs square images whose side is a multiple of {patch}, but the processor gives "

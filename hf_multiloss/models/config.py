@@ -12,6 +12,7 @@ from hf_multiloss.tasks import CAPTION, TASKS, Task
 CAPTION_PROMPT = "a picture of"  # that BLIP's authors trained their captioners with
 
 FORMAT = 1
+BY_CONTENT = "by content"
 TASK_OF_CLASS = {task.stock_class: task for task in TASKS.values() if task.stock_class}
 
 
@@ -29,6 +30,7 @@ class Contents:
         shared_text: Whether encoder and decoder share all but self-attention. None for a dual encoder.
         base_models: The Hub names of what it started from. A model opened from a folder keeps that folder's.
         run: A random mark of a run that pushes, by which it knows its own model on the Hub.
+        hold_out: How a recipe chooses its validation images. None is by position, as the first release did.
     """
 
     task: Task
@@ -40,10 +42,11 @@ class Contents:
     shared_text: bool | None = None
     base_models: list[str] | None = None
     run: str | None = None
+    hold_out: str | None = BY_CONTENT
 
     def updated(self, entry: Mapping[str, Any] | None) -> Self:
         """With what a saved entry says."""
-        entry = entry or {}
+        entry = {"hold_out": None, **entry} if entry else {}
         if entry.get("format", FORMAT) > FORMAT:
             raise InputError("The checkpoint was saved by a later release. Upgrade hf_multiloss.")
         return replace(self, **{one.name: entry[one.name] for one in fields(self)[1:] if one.name in entry})

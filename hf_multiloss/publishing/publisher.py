@@ -68,14 +68,17 @@ class Publisher:
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
-        """For callbacks. Some build a stock `Trainer` from the arguments, which would push everything."""
+        """For callbacks. Some build a stock `Trainer` from the arguments, which would push everything.
+
+        Trackio's publishes the logs, in public unless the arguments ask for privacy in so many words.
+        """
         args = self._args
-        pushes, self._token = args.push_to_hub, args.hub_token or self._token
-        args.push_to_hub, args.hub_token = False, None
+        real, self._token = (args.push_to_hub, args.hub_private_repo), args.hub_token or self._token
+        args.push_to_hub, args.hub_token, args.hub_private_repo = False, None, real[1] is not False
         try:
             yield
         finally:
-            args.push_to_hub = pushes
+            args.push_to_hub, args.hub_private_repo = real
 
     def open(self, token: str | None, private: bool | None, revision: str | None) -> str:
         """Makes the repository, checks write access, and gives its full name. Every process must call it."""

@@ -14,10 +14,11 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 
 from hf_multiloss.common.errors import InputError, TrainingStopped, cause_of
+from hf_multiloss.common.run_files import SHARDS
 from hf_multiloss.publishing.signature import CARD
 
 # What an earlier push may have left, and what would be taken for a part of the new model.
-REPLACED = ("adapter/*", "model*.safetensors", "model.safetensors.index.json")
+REPLACED = ("adapter/*", "model.safetensors", SHARDS, "model.safetensors.index.json")
 A_MODEL = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.onnx", "*.gguf")
 LOG_IN = "Log in with `hf auth login` and a token that may write, and check --hub_model_id."
 

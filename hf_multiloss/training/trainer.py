@@ -16,11 +16,13 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_multiloss.common.errors import InputError, TrainingStopped
 from hf_multiloss.common.private_names import require_names
+from hf_multiloss.common.run_files import REPORT
 from hf_multiloss.data.batches.samplers import is_stream
 from hf_multiloss.data.records import Records
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.publishing.publisher import Outcome, Publisher
+from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.store import CheckpointStore
 from hf_multiloss.training.hardware import zero
@@ -88,7 +90,7 @@ class MultiLossTrainer(Trainer):
         self._prepare = partial(prepare_run, processor, data, data_collator, task, peft_config, options)
         if model_init:
             self._fresh_starts, self.model_init = FreshStarts(given, processor, losses, options), model_init
-            given, losses = self._fresh_starts.next({})
+            given, losses = self._fresh_starts.next()
             model = self.call_model_init()  # type: ignore[assignment]
 
         self._model, collator, self.plan = self._prepare(model, losses, given)
@@ -126,13 +128,12 @@ class MultiLossTrainer(Trainer):
             self.add_callback(callback)
 
     def _start_afresh(self, trial: Any) -> None:
-        given, losses = self._fresh_starts.next({} if trial is None else self.hp_space(trial))
+        self._fresh_starts.note_edits(self._planned, self.args)
+        given, losses = self._fresh_starts.next(None if trial is None else self.hp_space(trial))
         self._model, self.data_collator, self.plan = self._prepare(self.call_model_init(trial), losses, given)
-        # Only what the new plan changes, since the user may have set something in `args` meanwhile.
-        earlier, self._planned = vars(self._planned), self.plan.applied_to(given)
-        vars(self.args).update(
-            {name: one for name, one in vars(self._planned).items() if one != earlier.get(name)}
-        )
+        self._planned, self.state.global_step = self.plan.applied_to(given), 0
+        vars(self.args).update(vars(self.plan.applied_to(given)))
+        self.create_accelerator_and_postprocess()  # making new arguments has reset its state
         self.model = self.model_wrapped = self._model.trained
         self.optimizer = self.lr_scheduler = None
         self._publisher.model = self._model.plain
@@ -158,16 +159,13 @@ class MultiLossTrainer(Trainer):
         with self._store.running(folder, resume, self.data_collator) as checkpoint:
             self._publisher.begin_run(checkpoint)
             self._validator.begin_run()
-            if (
-                args.push_to_hub
-                and "" in self._data.evaluation
-                and self._validator.lacks_baseline(self.state)
-            ):
-                self.predict(self.eval_dataset, metric_key_prefix="before")  # only a better model goes up
+            is_judged = args.push_to_hub or (args.eval_strategy != "no" and trial is None)
+            if is_judged and self._validator.lacks_baseline(self.state):
+                self._score("before")  # only a better model goes up, also in a push that comes later
             output = self._run_the_loop(checkpoint, trial)
         self._publisher.wait()
         if report and args.write_report and args.should_save:
-            self._store.write_report(folder, self.state)
+            write_report([folder], folder / REPORT, self.state.log_history)
         return output
 
     def _run_the_loop(self, checkpoint: Path | None, trial: Any) -> TrainOutput:
@@ -292,6 +290,13 @@ class MultiLossTrainer(Trainer):
         known = self._validator.kept_evaluation(self.state)
         return known or self.predict(self.eval_dataset, metric_key_prefix="eval")
 
+    def _score(self, prefix: str) -> None:
+        for name, records in self._data.evaluation.items():
+            named = f"{prefix}_{name}" if name else prefix
+            scores = self.predict(records, metric_key_prefix=named).metrics  # type: ignore[arg-type]
+            if name and scores:
+                self._validator.keep(scores)
+
     def cases(self, records: Records) -> list[dict[str, Any]]:
         """What each prediction of `predict(records)` is about: its image, any question, its references."""
         return self._validator.cases(evaluation_records(records, self.args))
@@ -307,7 +312,7 @@ class MultiLossTrainer(Trainer):
         if pushes:
             self._publisher.mark_model()
         self._store.save_model(folder, in_checkpoint=_internal_call)
-        if pushes and (objection := self._publisher.objection(self._outcome())):
+        if pushes and (objection := self._objection()):
             self.args.warn(objection)
         elif pushes:
             self._publisher.push(folder, self._store.model_files, self._outcome(), "Model save")
@@ -353,11 +358,13 @@ class MultiLossTrainer(Trainer):
         With `save` off, a model that `save_model` has just written to `output_dir` is not written again.
         """
         self._publisher.set_card_options(card)
-        self.callback_handler.on_push_begin(self.args, self.state, self.control)
         if self._publisher.mark_model() or save or self._store.last_saved != Path(self.args.output_dir):
             self.save_model(push=False)  # first, so that a refused token loses nothing
-        if objection := self._publisher.objection(self._outcome()):
-            raise TrainingStopped(objection)
+        if objection := self._objection():
+            if not self.is_in_train:
+                raise TrainingStopped(objection)
+            return self.args.warn(objection)  # a callback's push is not worth the run
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
         self.init_hf_repo(token, private, revision)  # again, since the arguments may have changed
         folder, files = Path(self.args.output_dir), self._store.model_files
         return self._publisher.push(folder, files, self._outcome(), commit_message, blocking)
@@ -367,6 +374,12 @@ class MultiLossTrainer(Trainer):
         self._publisher.set_card_options(options)
         if self.is_world_process_zero():
             self._publisher.write_card(Path(self.args.output_dir), self._outcome())
+
+    def _objection(self) -> str | None:
+        """Why the model should not go up. Every process must call it."""
+        if not self._is_unfinished and self._validator.lacks_result(self.state):
+            self._score("eval")
+        return self._publisher.objection(self._outcome())
 
     def _outcome(self) -> Outcome:
         state = self.state

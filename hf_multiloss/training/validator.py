@@ -115,6 +115,15 @@ class Validator:
     def lacks_baseline(self, state: TrainerState) -> bool:
         return state.global_step == 0 and not self._scores
 
+    def lacks_result(self, state: TrainerState) -> bool:
+        """Whether there are scores from before training, and none from after it."""
+        prefixes = {name.partition("_")[0] for name in self.scores(state)}
+        return state.global_step > 0 and "before" in prefixes and "eval" not in prefixes
+
+    def keep(self, scores: Mapping[str, float]) -> None:
+        """Those of one of several evaluation sets, which an evaluation cannot tell from other data."""
+        self._scores |= scores
+
     def kept_step(self, state: TrainerState) -> int | None:
         """That of the model which training ended with."""
         took_best = self._args.load_best_model_at_end and state.best_model_checkpoint

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from hf_multiloss import DualEncoder, MultiLossBlip
 from hf_multiloss.experiment.demo.scenes import write_scenes
@@ -57,6 +58,7 @@ def test_no_kernel_is_used_even_if_the_checkpoint_names_one(saved):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="the simulated card is built with g++")
+@pytest.mark.skipif(bool(torch.version.cuda), reason="the simulated card needs a CPU build of torch")
 def test_recipes_start_from_checkpoints_offline_on_the_simulated_card(shared, saved):
     write_scenes(saved / "photos", {"train": 6, "validation": 2})
     flags = [f"--dataset_name={saved}/photos", "--max_steps=1", "--write_report=false", "--fp16"]

@@ -9,17 +9,17 @@ from tests.publishing.pushing import flags_for, run, run_recipes
 from tests.publishing.stand_in_hub import WRITER
 
 IN_PYTHON = """
-import os, pickle, sys
+import os, pickle, pytest, sys
 from transformers import Trainer, TrainerCallback
 from hf_multiloss import parse_flags
 from tests.tiny import records, trainer_for
 
 TOKEN = os.environ["HF_TOKEN"]
 
-def trainer(name, **options):
+def trainer(name, validation=records(4), **options):
     usual = dict(push_to_hub=True, hub_model_id=f"me/{name}", hub_token=TOKEN)
     usual |= dict(max_steps=2, loss_weights="lm=1")
-    return trainer_for(f"{sys.argv[1]}/{name}", records(4), records(4), **usual | options)
+    return trainer_for(f"{sys.argv[1]}/{name}", records(4), validation, **usual | options)
 
 class Interrupt(TrainerCallback):
     def on_step_begin(self, args, state, *_, **__):
@@ -34,9 +34,34 @@ def interrupted(one):
         return one
 
 interrupted(trainer("stopped", save_strategy="steps", save_steps=1)).save_model()
-ruined = trainer("ruined-in-python", learning_rate=3, warmup_steps=0)
+ruinous = dict(learning_rate=3, warmup_steps=0)
+for name, options in {
+    "ruined-in-python": {},
+    "ruined-unevaluated": dict(eval_strategy="no"),
+    "ruined-on-two-sets": dict(validation={"a": records(4), "b": records(2)}),
+}.items():
+    ruined = trainer(name, **ruinous, **options)
+    ruined.train()
+    ruined.save_model()
+ruined = trainer("ruined-and-pushed-later", **ruinous, push_to_hub=False)
 ruined.train()
-ruined.save_model()
+with pytest.raises(Exception, match="worse than the starting model"):
+    ruined.push_to_hub()
+
+class Logger(TrainerCallback):
+    told_private = []
+
+    def on_step_end(self, *_, **__):
+        logging.push_to_hub()
+
+    def on_push_begin(self, args, *_, **__):
+        self.told_private.append(args.hub_private_repo)
+
+logging = trainer("with-a-logger", validation=None)
+logging.add_callback(Logger)
+assert logging.train().global_step == 2 and Logger.told_private == []
+logging.push_to_hub()
+assert Logger.told_private == [True]
 
 options = dict(save_strategy="steps", save_steps=1, hub_strategy="every_save", hub_always_push=True)
 interrupted(trainer("resumed", **options))
@@ -118,7 +143,7 @@ def test_a_card_from_a_persons_hand_stays(hub, stops):
     )
 
 
-@pytest.mark.parametrize("name", ["stopped", "ruined-in-python"])
+@pytest.mark.parametrize("name", ["stopped", "ruined-in-python", "ruined-unevaluated", "ruined-on-two-sets"])
 def test_saving_pushes_no_unfinished_or_worse_model(hub, home, from_python, name):
     assert hub.files[f"me/{name}"] == {}
     assert (home / "python" / name / "model.safetensors").exists()

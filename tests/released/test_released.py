@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from hf_multiloss import Predictor
+from hf_multiloss.common.flags import overridden
 from recipes import ablation, caption
 from tests.distributed.launching import weights
 
@@ -54,8 +55,7 @@ def test_a_stopped_run_ends_as_its_unbroken_twin_did(stopped, unbroken):
     caption.main([*EXPECTED["flags"][stopped], "--output_dir", stopped, "--resume_from_checkpoint", stopped])
 
     assert (weights(stopped) - weights(unbroken)).norm() < 1e-3 * (weights(unbroken) - start).norm()
-    rows = Path(stopped, "predictions.jsonl").read_text().splitlines()
-    assert [json.loads(row)["image_id"] for row in rows] == EXPECTED["held_out"]
+    assert held_out(stopped) == EXPECTED["held_out"]
 
 
 def test_a_finished_ablation_gives_its_table_without_training():
@@ -67,3 +67,35 @@ def test_a_finished_ablation_gives_its_table_without_training():
 
     assert table.read_text().startswith(rows)
     assert not list(Path("ablation").rglob("model.safetensors"))
+
+
+def held_out(folder):
+    return [json.loads(row)["image_id"] for row in Path(folder, "predictions.jsonl").read_text().splitlines()]
+
+
+def test_training_on_from_a_result_keeps_its_validation_images_and_so_does_the_next_run():
+    for start, result in [("captioner", "second"), ("second", "third")]:
+        own = ["--max_steps=1", f"--model_name_or_path={start}", f"--output_dir={result}"]
+        caption.main(overridden(EXPECTED["flags"]["stopped"], own))
+        assert held_out(result) == EXPECTED["held_out"]
+
+
+def test_a_stopped_run_refuses_a_decay_that_its_optimizer_would_overrule():
+    own = ["--output_dir=stopped", "--resume_from_checkpoint=stopped", "--weight_decay=0.3"]
+    with pytest.raises(SystemExit, match="trained with weight_decay"):
+        caption.main(overridden(EXPECTED["flags"]["stopped"], own))
+
+
+def test_the_rest_of_an_ablation_gets_the_validation_images_and_beams_of_its_finished_rows():
+    shutil.rmtree("ablation/all")
+    config = json.loads(Path("start/config.json").read_text())
+    config["multiloss"]["hold_out"] = "by content"  # as a stock checkpoint would be held out
+    Path("start/config.json").write_text(json.dumps(config))
+    Path("ablation/lm=1/seed-1/generation_config.json").write_text('{"num_beams": 2}')
+
+    ablation.main([*EXPECTED["flags"]["ablation"], "--output_dir", "ablation"])
+
+    assert json.loads(Path("ablation/all/seed-1/generation_config.json").read_text())["num_beams"] == 2
+    assert (
+        json.loads(Path("ablation/all/seed-1/config.json").read_text())["multiloss"].get("hold_out") is None
+    )

@@ -103,6 +103,19 @@ def test_each_trial_of_a_search_is_the_run_with_its_flags(tmp_path):
         assert state["log_history"][-1]["eval_loss_lm"] == loss
 
 
+@pytest.mark.parametrize("best", [1e-2, 1e-4])
+def test_after_a_search_the_values_that_the_user_sets_are_trained_with(tmp_path, best):
+    plain = trainer_with(tmp_path / "plain", {"learning_rate": best})
+    plain.train()
+    trainer = trainer_with(tmp_path / "search", model_init=lambda: tiny()[0])
+    trainer.hyperparameter_search(lambda trial: {"learning_rate": (1e-2, 1e-4)[trial.number]}, n_trials=2)
+
+    trainer.args.learning_rate = best
+    trainer.train()
+
+    torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
+
+
 def test_compute_loss_works_outside_train(tmp_path):
     trainer = trainer_for(tmp_path, loss_weights="lm=2")
     batch = ImageTextCollator(trainer.processing_class)(records(3))

@@ -37,15 +37,22 @@ def decode(content: bytes, place: object) -> str:
 
 
 def _encoding_of(content: bytes) -> str | None:
-    era = chardet.EncodingEra.MODERN_WEB
-    return chardet.detect(content, encoding_era=era, max_bytes=len(content) + 1, no_match_encoding=None)[
-        "encoding"
-    ]
+    # A guess looks only at the start, which may be all English. UTF-16 has zeros, and no lines as bytes.
+    telling = content if b"\0" in content else b"".join(_foreign_lines(content)) or content
+    era, size = chardet.EncodingEra.MODERN_WEB, len(telling) + 1
+    return chardet.detect(telling, encoding_era=era, max_bytes=size, no_match_encoding=None)["encoding"]
+
+
+def _foreign_lines(content: bytes) -> list[bytes]:
+    return [line for line in content.splitlines(keepends=True) if not line.isascii()]
 
 
 def _show_guess(content: bytes, text: str, encoding: str, place: object) -> None:
     """A code page is a guess, and only a reader of the language can tell a wrong one."""
-    if all(content.decode(page, "replace") != text for page in CODE_PAGES):
+    pages = [page for page in CODE_PAGES if content.decode(page, "replace") == text]
+    # A short line of Chinese can be valid UTF-8 by chance, but hardly a Western one.
+    as_utf8 = [line.decode("utf-8", "ignore").encode() == line for line in _foreign_lines(content)]
+    if not pages or sum(as_utf8) > len(as_utf8) / 3 * ("gb18030" in pages):
         raise InputError(f"{place}: in a code page such as {encoding}, or in mixed encodings. {SAVE_AS_UTF8}")
     sample = next(re.finditer(r"[^\0-\x7f][^\r\n]{0,30}", text))[0]
     warnings.warn(

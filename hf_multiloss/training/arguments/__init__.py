@@ -177,6 +177,11 @@ class MultiLossArguments(TrainingArguments):
             fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
             self.output_dir = from_all_processes(fresh)[0]
 
+    @property
+    def device(self) -> torch.device:
+        """Accelerate gives "cpu:0" to several processes, where `torch.load` cannot put an optimizer."""
+        return torch.device("cpu") if super().device.type == "cpu" else super().device
+
     def settled(self, choices: Mapping[str, Any]) -> Self:
         """A copy for `Trainer`, with the trainer's choices in it."""
         args: Any = copy.deepcopy(self, {id(self.distributed_state): self.distributed_state})

@@ -32,6 +32,7 @@ PUBLIC_SETTINGS = (
 FORMAT = 2
 # A checkpoint's optimizer would overrule the first of these, and its best score was taken by the last.
 RATES = ("learning_rate", "vision_learning_rate", "head_learning_rate")
+CHOOSING = ("metric_for_best_model", "greater_is_better")
 KEPT = (
     *RATES,
     "weight_decay",
@@ -40,8 +41,7 @@ KEPT = (
     "adam_epsilon",
     "optim_args",
     "dataloader_drop_last",
-    "metric_for_best_model",
-    "greater_is_better",
+    *CHOOSING,
 )
 ADVICE = (
     "Resume with the run's own {}, or start anew from it with --model_name_or_path and another --output_dir."
@@ -119,10 +119,12 @@ class RunFacts:
         """The checkpoint's facts, if this run can go on from them."""
         saved, settings = RunFacts.read(checkpoint), dict(self.settings)
         if saved.format == 1:
-            saved.settings |= _rates_of_format_1(checkpoint, settings)
+            saved.settings |= _optimizer_of_format_1(checkpoint, settings)
             settings["prompt"] = _keep_defaults_of_format_1(checkpoint, model, collator, args)
         if args.skip_bad_records:
             saved.settings["training images"] = settings["training images"]
+        if None in (saved.settings.get("metric_for_best_model"), settings["metric_for_best_model"]):
+            saved.settings |= {name: settings[name] for name in CHOOSING}  # one of the runs picks no best
         for name, value in saved.settings.items():
             if settings.get(name, value) != value:
                 raise InputError(
@@ -136,16 +138,18 @@ class RunFacts:
                     + ADVICE.format("data")
                 )
         model.new_parts = set(saved.new_parts)
+        model.contents.hold_out = read_object(checkpoint / CONFIG)["multiloss"].get("hold_out")
         return saved
 
 
-def _rates_of_format_1(checkpoint: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """It did not record them, but its schedule did. Gives the run's own if the flags now ask for others."""
-    file = checkpoint / "scheduler.pt"
-    used = set(torch.load(file, weights_only=True).get("base_lrs", ())) if file.exists() else set()
-    if settings["an optimizer of your own"] or used <= {settings[name] for name in RATES}:
+def _optimizer_of_format_1(checkpoint: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """It recorded no rates or decay, but its optimizer did. Gives those that the flags now contradict."""
+    if settings["an optimizer of your own"] or not (file := checkpoint / "optimizer.pt").exists():
         return {}
-    return {"learning_rate": sorted(used)}
+    groups = torch.load(file, "cpu", weights_only=True, mmap=True)["param_groups"]
+    rates = {group["initial_lr"] for group in groups if "initial_lr" in group}
+    found = {} if rates <= {settings[name] for name in RATES} else {"learning_rate": sorted(rates)}
+    return found | {"weight_decay": max(group.get("weight_decay", 0) for group in groups)}
 
 
 def _keep_defaults_of_format_1(checkpoint: Path, model: Any, collator: Any, args: Any) -> str:

@@ -1,5 +1,7 @@
 """Keeping a run from destroying anything: another run, the user's files, its starting model or its data."""
 
+import filecmp
+import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ from hf_multiloss.common.run_files import (
     LOGS,
     REPORT,
     RESULTS,
+    SHARDS,
     UPLOADING,
     checkpoints,
     is_our_report,
@@ -30,7 +33,7 @@ OUR_MODEL = (
     "config.json",
     "generation_config.json",
     "model.safetensors",
-    "model-*.safetensors",
+    SHARDS,
     "model.safetensors.index.json",
     "processor_config.json",
     "tokenizer.json",
@@ -128,16 +131,26 @@ class RunFolder:
                         f'A run in "{self.path}" would replace its own {role}, "{source}". {ANOTHER_FOLDER}.'
                     )
 
-    def outdated_by_a_model(self, keeps_report: bool) -> list[str]:
-        """What goes when a new model comes: the old one, and all of a run that is being replaced."""
-        self._refuse_foreign(self._foreign_model())
-        report = [REPORT] * (not keeps_report and is_our_report(self.path / REPORT))
-        earlier = [*RESULTS, *report, EARLIER] if (self.path / EARLIER).exists() else []
-        return [path.name for path in self._existing(*OUR_MODEL, *earlier)]
+    def holds_the_weights_in(self, stage: Path) -> bool:
+        weights = list(stage.glob("*.safetensors"))
+        return all(_is_alike(one, self.path / one.name) for one in weights) and bool(weights)
+
+    def outdated_by(self, stage: Path) -> list[str]:
+        """What goes when the model in `stage` comes: the old one, and all of a run that is being replaced."""
+        self._refuse_foreign([one for one in self._foreign_model() if not _is_alike(one, stage / one.name)])
+        earlier = self.path / EARLIER
+        results = [
+            one.name
+            for one in self._results()
+            if (copy := earlier / one.name).exists() and copy.stat().st_mtime_ns == one.stat().st_mtime_ns
+        ]
+        return [path.name for path in self._existing(*OUR_MODEL, *results, EARLIER)]
 
     def set_aside(self) -> None:
         """Moves the earlier run's checkpoints out of the new ones' way. Its model and results stay."""
         (earlier := self.path / EARLIER).mkdir(exist_ok=True)
+        for result in self._results():
+            shutil.copy2(result, earlier)  # by its date it is later told from one of the new run
         for checkpoint in checkpoints(self.path):
             discard(earlier / checkpoint.name)
             checkpoint.replace(earlier / checkpoint.name)
@@ -146,6 +159,9 @@ class RunFolder:
 
     def _existing(self, *patterns: str) -> list[Path]:
         return [path for pattern in patterns for path in self.path.glob(pattern)]
+
+    def _results(self) -> list[Path]:
+        return self._existing(*RESULTS, *[REPORT] * is_our_report(self.path / REPORT))
 
     def _foreign_model(self) -> list[Path]:
         return [] if _holds_our_model(self.path) else self._existing(*ANY_MODEL)
@@ -188,6 +204,10 @@ def explaining_failed_writes(folder: Path) -> Iterator[None]:
             f'Cannot write to "{folder}" ({error}). Is the disk full? Earlier checkpoints are whole: '
             "make room, then go on with --resume_from_checkpoint."
         ) from error
+
+
+def _is_alike(one: Path, other: Path) -> bool:
+    return other.exists() and filecmp.cmp(one, other, shallow=False)
 
 
 def _holds_our_model(folder: Path) -> bool:

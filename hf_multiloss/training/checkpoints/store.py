@@ -12,11 +12,10 @@ from transformers import TrainerCallback, TrainerState
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import on_first_process, wait_for_all
-from hf_multiloss.common.run_files import LOGS, REPORT, RUN_STATE
+from hf_multiloss.common.run_files import LOGS, RUN_STATE
 from hf_multiloss.common.staging import STAGING, staged
 from hf_multiloss.models.blip import fit_image_size
 from hf_multiloss.models.lora import load_adapter, save_adapter
-from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.resume import RunFacts
 from hf_multiloss.training.checkpoints.run_folder import Claim, RunFolder, explaining_failed_writes, rotate
@@ -38,7 +37,7 @@ class CheckpointStore(TrainerCallback):
         self._claim = Claim(None, continues=False, replaces=False)
         self._folders: dict[Path, RunFolder] = {}
         self._stamps: dict[RunFolder, Any] = {}  # of the model in each folder that this trainer may replace
-        self._has_reported = False
+        self._to_replace: RunFolder | None = None
         self.facts = facts
         self.last_saved: Path | None = None
         self.model_files: list[str] = []
@@ -60,15 +59,12 @@ class CheckpointStore(TrainerCallback):
                 fit_image_size(model, self._processor, must=True)
             model.losses.load_run_state(send_to_device(run_state, args.device))
             self._claim, self._stamps[folder] = claim, folder.stamp()
-            self.last_saved, self._has_reported = None, False
+            self.last_saved, self._to_replace = None, folder if claim.replaces and args.should_save else None
             yield checkpoint
             self._set_earlier_run_aside(folder)
 
     def folder(self, path: Path) -> RunFolder:
         return self._folders.setdefault(path.resolve(), RunFolder(path))
-
-    def write_report(self, path: Path, state: TrainerState) -> None:
-        self._has_reported = write_report([path], path / REPORT, state.log_history)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """The saved state names the best checkpoint by a path, which is wrong once the folder has moved."""
@@ -138,22 +134,26 @@ class CheckpointStore(TrainerCallback):
         with folder.locked() if args.process_index == 0 else nullcontext():
             is_own = folder in self._stamps and self._stamps[folder] == folder.stamp()
             folder.spare(None if is_own and self._claim.continues else self._model.plain.origin)
-            if not is_own and folder.holds_run():
-                if not args.overwrite_output_dir:
-                    raise InputError(
-                        f'"{path}" holds another run or model. Save to another folder, or replace it with '
-                        "overwrite_output_dir."
-                    )
-                folder.set_aside()
-            with staged(path, outdated=folder.outdated_by_a_model(is_own and self._has_reported)) as stage:
+            outdated: list[str] = []
+            with staged(path, outdated=outdated) as stage:
                 yield stage
+                # The user may have saved this very model here, with `save_pretrained`.
+                if not is_own and folder.holds_run() and not folder.holds_the_weights_in(stage):
+                    if not args.overwrite_output_dir:
+                        raise InputError(
+                            f'"{path}" holds another run or model. Save to another folder, or replace it '
+                            "with overwrite_output_dir."
+                        )
+                    folder.set_aside()
+                self._set_earlier_run_aside(folder)
+                outdated += folder.outdated_by(stage)
             self._stamps[folder] = folder.stamp()
 
     def _set_earlier_run_aside(self, folder: RunFolder) -> None:
         """Only once this run has something to show."""
-        if self._claim.replaces and self._args.should_save:
+        if folder is self._to_replace:
+            self._to_replace = None
             folder.set_aside()
-        self._claim = self._claim._replace(replaces=False)
 
     def _add_to(self, checkpoint: Path, state: TrainerState) -> None:
         state.save_to_json(str(checkpoint / LOGS))

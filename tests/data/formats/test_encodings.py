@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 
+from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.formats.text import decode
 from tests.data.reading import read, refusal
 
@@ -45,11 +46,21 @@ def test_unicode_is_never_misread():
         assert decode(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])), "m.csv") == text, seed
 
 
-def test_a_first_foreign_word_far_down_is_read_in_utf8_and_shown_in_a_code_page():
+def test_a_first_foreign_word_far_down_is_read_in_utf8_and_in_a_code_page():
     text = table(["a dog"] * 200_000 + CHINESE)
     assert decode(text.encode(), "m.csv") == text
     with pytest.warns(UserWarning, match="looks garbled"):
-        decode(text.encode("gbk"), "m.csv")
+        assert decode(text.encode("gbk"), "m.csv") == text
+
+
+def test_utf8_with_rows_pasted_in_from_a_western_code_page_is_refused():
+    for seed in range(100):
+        rng = random.Random(seed)
+        rows = [
+            table(rng.choices(WESTERN, k=rng.randint(1, 40))).encode(page) for page in ("utf-8", "cp1252")
+        ]
+        with pytest.raises(InputError, match=r"m\.csv: "):
+            decode(b"".join(rng.sample(rows, 2)), "m.csv")
 
 
 def test_real_chinese_captions_survive_gbk(shared):

@@ -95,3 +95,8 @@ def test_a_new_rate_is_refused_for_a_run_of_format_1_too(tmp_path, monkeypatch):
     flags = json.loads(Path("expected.json").read_text())["flags"]["stopped"]
     with pytest.raises(SystemExit, match=r"learning_rate = \[0.001, 0.01\], not 0.5"):
         caption.main([*flags, "--learning_rate=0.5", "--output_dir=stopped", "--resume_from_checkpoint=true"])
+
+
+def test_the_rest_of_a_run_may_go_without_evaluations(tmp_path, checkpoint):
+    trainer = trainer_for(tmp_path, TRAIN, VALIDATION, eval_strategy="no", **RUN)
+    assert trainer.train(checkpoint).global_step == 2

@@ -235,3 +235,39 @@ def test_a_run_that_ends_later_does_not_replace_the_model_of_one_that_ended_mean
         slow.save_model()
 
     assert contents(tmp_path) == saved
+
+
+def test_the_users_copy_of_the_weights_outlives_the_next_save(tmp_path):
+    trainer = finished(tmp_path)
+    copy = shutil.copy(tmp_path / "model.safetensors", tmp_path / "model-v1.safetensors")
+    trainer.save_model()
+    assert copy.exists()
+
+
+def test_results_that_the_new_run_wrote_before_its_save_stay_and_the_old_ones_go(tmp_path):
+    finished(tmp_path, write_report=True).save_state()
+    trainer = trainer_for(tmp_path, records(4), **SAVING, overwrite_output_dir=True)
+    trainer.train()
+    trainer.save_state()
+    trainer.save_model()
+    assert [(tmp_path / name).exists() for name in ("trainer_state.json", "report.html")] == [True, False]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("part", ["model", "processing_class"])
+def test_what_the_user_saved_of_this_run_is_not_taken_for_another(tmp_path, part, overwrite):
+    trainer = trainer_for(tmp_path, records(4), **SAVING, overwrite_output_dir=overwrite)
+    trainer.train()
+    getattr(trainer, part).save_pretrained(tmp_path)
+    trainer.save_model()
+    assert (tmp_path / "checkpoint-2").exists() and opened(tmp_path)
+
+
+def test_a_model_saved_after_an_early_ctrl_c_is_not_left_beside_the_old_runs_checkpoints(tmp_path):
+    finished(tmp_path)
+    trainer = trainer_for(tmp_path, records(4), max_steps=2, overwrite_output_dir=True)
+    trainer.add_callback(Interrupt(1))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.save_model()
+    assert not list(tmp_path.rglob("checkpoint-*"))
