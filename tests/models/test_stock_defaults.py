@@ -115,7 +115,8 @@ def test_captions_end_with_another_tokenizers_sep(tmp_path):
     model, processor = tiny()
     tokens = [*WORDS, "[SEP]", "[PAD]", "[UNK]", "[CLS]", "[MASK]"]
     processor.tokenizer = BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
-    data = [{"image": IMAGES[0], "captions": [" ".join(WORDS[:4])]}]
+    # The word in the middle has the id that the config knows as [SEP].
+    data = [{"image": IMAGES[0], "captions": [" ".join(WORDS[2:5])]}]
     trainer = trainer_for(tmp_path, data, start=(model, processor), **LEARNING)
     trainer.train()
     trainer.save_model()
