@@ -18,6 +18,7 @@ from hf_multiloss import (
     SigmoidLoss,
     TrainingStopped,
 )
+from hf_multiloss.common.processes import wait_for_all
 from tests.tiny import Stream, labelled, questions, records, three_losses, tiny, tiny_dual, trainer_for
 
 STEP = 6  # of 14 records: the last step of an epoch has 2, so some process is left with nothing
@@ -195,7 +196,9 @@ def terminate(folder, **scenario):
     try:
         trainer.train()
     except SystemExit as stop:
+        wait_for_all()  # the first process holds the folder's lock until it has stopped, and again below
         code, saved = stop.code, sorted(path.name for path in Path(folder).iterdir())
+        wait_for_all()
     train(folder, resume=folder, **scenario)
     report(folder, code=code, saved=saved)
 

@@ -135,7 +135,7 @@ def test_degenerate_batches_train_with_finite_losses(tmp_path, case):
 
 
 def test_a_run_keeps_its_best_model_and_its_last_checkpoint(tmp_path):
-    scores, weights = iter([9.0, 9.0, 2.0, 3.0]), []
+    scores, weights = iter([1.0, 9.0, 9.0, 2.0, 3.0]), []  # before training, and after each step
 
     def score(_):
         weights.append(trainer.model.vision_proj.weight.detach().clone())
@@ -146,8 +146,8 @@ def test_a_run_keeps_its_best_model_and_its_last_checkpoint(tmp_path):
     trainer.train()
 
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "checkpoint-4"]
-    assert torch.equal(trainer.model.vision_proj.weight, weights[1])
-    assert not torch.equal(weights[1], weights[3])
+    assert torch.equal(trainer.model.vision_proj.weight, weights[2])
+    assert not torch.equal(weights[2], weights[4])
     assert trainer.final_evaluation().metrics["eval_cider"] == 9.0
 
 

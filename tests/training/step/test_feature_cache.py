@@ -28,6 +28,7 @@ def run(folder, start=None, losses="caption", callback=None, **options):
 
 ACCUMULATING = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
 TRIAL = 2  # of whether training mode changes the tower
+BASELINE = len(VALIDATION)  # the starting model is scored first
 
 
 @pytest.mark.parametrize(
@@ -44,14 +45,14 @@ TRIAL = 2  # of whether training mode changes the tower
 )
 def test_three_epochs_encode_each_view_once(tmp_path, options, without, with_reuse):
     plain, reusing = (run(tmp_path, feature_cache_gb=size, **options) for size in (0, 1))
-    assert (plain[1], reusing[1]) == (without, with_reuse)
+    assert (plain[1], reusing[1]) == (BASELINE + without, BASELINE + with_reuse)
     assert reusing[0] == pytest.approx(plain[0], rel=1e-4)
 
 
 def test_the_memory_bound_holds(tmp_path):
     one_image = (1 + 3 * 3) * 32 * 4
     _, encoded = run(tmp_path, feature_cache_gb=5.5 * one_image / 2**30)
-    assert encoded == 12 + 2 * (12 - 5) + TRIAL
+    assert encoded == BASELINE + 12 + 2 * (12 - 5) + TRIAL
 
 
 def test_no_features_outlive_training(tmp_path):
