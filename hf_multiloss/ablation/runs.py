@@ -13,12 +13,13 @@ from hf_multiloss.common import run_files
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.flags import overridden
 from hf_multiloss.common.processes import from_all_processes, on_first_process
-from hf_multiloss.common.staging import CONFIG, remove, write_whole
+from hf_multiloss.common.staging import remove, write_whole
 from hf_multiloss.data.fingerprint import Fingerprint
 from hf_multiloss.experiment.data import fingerprint_source
 from hf_multiloss.experiment.flags import given_flags, parse_flags
 from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments.weight_syntax import check_scheduled
+from hf_multiloss.training.checkpoints.resume import saved_prompt_and_beams
 from hf_multiloss.training.checkpoints.run_folder import RunFolder, last_checkpoint
 from hf_multiloss.training.plan.losses import choose_losses
 
@@ -168,11 +169,11 @@ def _defaults_of_format_1(ablation: Path, task: str) -> dict[str, Any]:
         record, model = run_files.read_object(folder / RECORD), last_checkpoint(folder) or folder
         flags |= record.get("inherited", {})
         if record.get("format") == 1:
-            prompt = run_files.read_object(model / CONFIG).get("multiloss", {}).get("prompt")
+            prompt, beams = saved_prompt_and_beams(model)
             used = {
                 "--hold_out_by_position": True,
                 "--prompt": prompt if task == "caption" else None,
-                "--num_beams": run_files.read_object(model / "generation_config.json").get("num_beams"),
+                "--num_beams": beams,
             }
             flags |= {
                 name: one

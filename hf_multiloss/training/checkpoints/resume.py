@@ -142,6 +142,12 @@ class RunFacts:
         return saved
 
 
+def saved_prompt_and_beams(model: Path) -> tuple[str | None, int | None]:
+    """Of the model in this folder. None for what it does not record."""
+    prompt = read_object(model / CONFIG).get("multiloss", {}).get("prompt")
+    return prompt, read_object(model / "generation_config.json").get("num_beams")
+
+
 def _optimizer_of_format_1(checkpoint: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     """It recorded no rates or decay, but its optimizer did. Gives those that the flags now contradict."""
     if settings["an optimizer of your own"] or not (file := checkpoint / "optimizer.pt").exists():
@@ -154,13 +160,11 @@ def _optimizer_of_format_1(checkpoint: Path, settings: Mapping[str, Any]) -> dic
 
 def _keep_defaults_of_format_1(checkpoint: Path, model: Any, collator: Any, args: Any) -> str:
     """Salesforce's checkpoints then had no prompt and one beam. Gives the prompt."""
-    was_empty = not read_object(checkpoint / CONFIG)["multiloss"]["prompt"]
-    if was_empty and args.prompt is None and model.contents.prompt == CAPTION_PROMPT:
+    prompt, beams = saved_prompt_and_beams(checkpoint)
+    if not prompt and args.prompt is None and model.contents.prompt == CAPTION_PROMPT:
         model.contents.prompt = collator.prompt = ""
     if model.task.writes and args.num_beams is None:
-        model.generation_config.num_beams = read_object(checkpoint / "generation_config.json").get(
-            "num_beams"
-        )
+        model.generation_config.num_beams = beams
     return model.contents.prompt
 
 
