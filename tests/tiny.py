@@ -100,3 +100,16 @@ def trainer_for(folder, train=None, validation=None, losses="caption", start=Non
 
 def gradients(model):
     return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def described(count, seed=0):
+    """Scenes with captions and labels that are true of them, so that a head has something to find."""
+    rng = random.Random(seed)
+    return [
+        {
+            "image": image,
+            "captions": [facts["colour"], "{colour} {place}".format(**facts)],
+            "label": facts["colour"],
+        }
+        for image, facts in (scenes.draw_scene(rng) for _ in range(count))
+    ]

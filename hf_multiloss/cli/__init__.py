@@ -42,7 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     one_job.add_argument("--classes", nargs="+", metavar="TEXT", help="give each image the nearest of these")
     job.add_argument("--answers_file", help="with --question: pick from its lines, or from its JSON list")
     job.add_argument("--top_k", type=int, help="with --query: the number to list; by default 10")
-    job.add_argument("--rerank", type=int, help="with --query: the number that ITM reorders; by default 0")
+    job.add_argument(
+        "--rerank", type=int, help="with --query: the number of best hits to reorder; by default 0"
+    )
     saved = predict.add_argument_group("settings that default to those saved with the model")
     saved.add_argument("--prompt")
     saved.add_argument("--num_beams", type=int)

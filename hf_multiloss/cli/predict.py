@@ -32,7 +32,7 @@ def predict_rows(predictor: Predictor, paths: Iterable[Path], flags: Mapping[str
 def _usual_job(model: Any) -> str:
     if model.task.answers:
         raise InputError('This model answers questions. Give one with --question "what is it?".')
-    if model.task.captions:
+    if model.task.captions or model.contents.also_captions:
         return "caption"
     if not model.is_trained("classifier"):
         raise InputError("This model compares images with texts. Give --query, --match or --classes.")

@@ -30,13 +30,18 @@ def from_all_processes(value: T) -> list[T]:
     return gather_object([value])
 
 
-def gathered(weight: Tensor) -> AbstractContextManager:
+def gathered(weight: Tensor, to_change: bool = False) -> AbstractContextManager:
     """Inside it the weight is whole. Under ZeRO-3 that is one all-gather."""
     if not hasattr(weight, "ds_id"):
         return nullcontext()
     from deepspeed import zero
 
-    return zero.GatheredParameters([weight])
+    return zero.GatheredParameters([weight], modifier_rank=0 if to_change else None)
+
+
+def overwrite(weight: Tensor, values: Tensor) -> None:
+    with gathered(weight, to_change=True):
+        weight.data.copy_(values)
 
 
 def wait_for_all() -> None:

@@ -10,6 +10,7 @@ LOGS, METRICS, PREDICTIONS = "trainer_state.json", "all_results.json", "predicti
 REPORT, THUMBNAILS = "report.html", "thumbnails.json"
 RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS, THUMBNAILS)
 FACTS, RUN_STATE = "multiloss_run.json", "loss_state.safetensors"  # in a checkpoint that can resume
+HEAD_SAMPLE = "head_sample.safetensors"  # so is this, with training texts
 SHARDS = "model-?????-of-?????.safetensors"
 UPLOADING, LOCK = "_uploading", ".lock"
 # While it exists, the model and results beside it are those of a run that is being replaced.

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hf_multiloss.common import run_files
+from hf_multiloss.common.chance import ITC_AUROC, at_chance
 from hf_multiloss.common.staging import staged
 from hf_multiloss.data.records import Records, questions_of, without_images
 from hf_multiloss.experiment.data import DemoSplits
+from hf_multiloss.inference.reranking import ITM, LIKELIHOOD, NO_RERANKER
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.reporting import scores
 from hf_multiloss.reporting.gallery import keep_thumbnails
@@ -19,6 +21,11 @@ from hf_multiloss.training.plan.records import evaluation_records
 from hf_multiloss.training.trainer import MultiLossTrainer
 
 EXAMPLES = 4
+RERANKING = {
+    ITM: "In validation, searches did best re-ranked by the ITM head: give `predict` --rerank 16.",
+    LIKELIHOOD: "In validation, searches did best re-ranked by the decoder: give `predict` --rerank 16.",
+    NO_RERANKER: "In validation no re-ranking improved searches, so they go by the cosine alone.",
+}
 
 
 def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: Any, training: Any) -> None:
@@ -37,6 +44,9 @@ def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: An
     if trainer.is_world_process_zero():
         _save(trainer, metrics, rows)
     args.say(summary(metrics, rows["validation"]))
+    model: Any = trainer.model
+    if model.contents.reranker and not at_chance(ITC_AUROC, model.contents.head_scores):
+        args.say(f"\n{RERANKING[model.contents.reranker]}")
     if args.load_best_model_at_end:
         kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
         args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
@@ -46,8 +56,8 @@ def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: An
 
 
 def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
-    verdict = [f"\n{setback}"] if (setback := scores.setback(metrics)) else []
-    return "\n".join([*_table(metrics), *_examples(rows), *verdict])
+    verdicts = filter(None, [*scores.useless_heads(metrics), scores.setback(metrics)])
+    return "\n".join([*_table(metrics), *_examples(rows), *(f"\n{one}" for one in verdicts)])
 
 
 def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hf_multiloss.common.errors import InputError
@@ -66,10 +65,7 @@ class Answerer:
             first_logits = self._model.decode(seen, start, real, questions)[:, self._ids[:, 1]]
             shortlist = first_logits.argsort(dim=1, descending=True, stable=True)[:, :SHORTLIST]
         ids, mask = self._ids[shortlist.flatten()], self._mask[shortlist.flatten()]
-        logits = self._model.decode(seen, ids, mask, questions.repeat_interleave(shortlist.shape[1]))
-        is_target = mask[:, 1:]
-        losses = torch.zeros(is_target.shape, device=ids.device)
-        losses[is_target] = F.cross_entropy(logits.float(), ids[:, 1:][is_target], reduction="none")
-        least, place = losses.sum(1).view(count, -1).min(1)
+        rows = questions.repeat_interleave(shortlist.shape[1])
+        best, place = self._model.log_likelihoods(seen, ids, mask, rows).view(count, -1).max(1)
         texts = [self._candidates[index] for index in shortlist[questions, place].tolist()]
-        return list(map(Prediction, texts, (-least).exp().tolist()))
+        return list(map(Prediction, texts, best.exp().tolist()))

@@ -56,8 +56,3 @@ def match_log_odds(model: Any, images: EncodedImages, texts: Sequence[list[int]]
     """(texts,) ITM's log-odds that text i matches image `rows[i]`, in fp32 on the CPU."""
     logits = torch.cat([model.match_logits(images, *chunk).float() for chunk in in_chunks(texts, rows)])
     return (logits[:, 1] - logits[:, 0]).cpu()
-
-
-def reranking_score(log_odds: Tensor, similarities: Tensor) -> Tensor:
-    """BLIP's rule, with the log-odds for its match logit, whose offset no training ever sets."""
-    return log_odds + similarities

@@ -1,13 +1,15 @@
 """Using a trained model."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import tee
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from hf_multiloss.common.chance import ITC_AUROC, ITM_AUROC, at_chance
 from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.batches.pixels import load_pixels
@@ -16,6 +18,8 @@ from hf_multiloss.inference import embeddings
 from hf_multiloss.inference.answers import Answerer
 from hf_multiloss.inference.captions import Prediction, write_captions
 from hf_multiloss.inference.pairs import Images, Texts, each_image, each_text, pair_up
+from hf_multiloss.inference.reranking import ITM, NO_RERANKER, chosen_reranker, rerankers, reranking_score
+from hf_multiloss.inference.revisits import PairWork
 from hf_multiloss.losses.similarity import saved_temperature
 from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
 from hf_multiloss.models.blip import MultiLossBlip
@@ -89,10 +93,16 @@ class Predictor:
         return self._for_pairs(images, questions, batch_size, answerer)
 
     def match(self, images: Images, texts: Texts, batch_size: int = BATCH_SIZE) -> list[Match]:
-        """How well each pair's text fits its image."""
+        """How well each pair's text fits its image. A head that validation found at chance has no say."""
         model = self.model
         has_head, has_embeddings = model.is_trained("itm_head"), model.is_trained(*PROJECTIONS)
         self._require(has_head or has_embeddings, "match images with texts")
+        useless = [at_chance(name, model.contents.head_scores) for name in (ITM_AUROC, ITC_AUROC)]
+        has_head, has_embeddings = has_head and not useless[0], has_embeddings and not useless[1]
+        if not (has_head or has_embeddings):
+            _refuse("match images with texts", *filter(None, useless))
+        if useless[0]:
+            warnings.warn(f"This model's {useless[0]}. The score is the cosine.", stacklevel=2)
 
         def score(encoded: EncodedImages, ids: Sequence[list[int]], rows: Tensor) -> list[Match]:
             probabilities: list[Any] = [None] * len(ids)
@@ -123,21 +133,20 @@ class Predictor:
     ) -> list[Hit]:
         """The images that fit the text best, by cosine.
 
-        With `rerank`, ITM reorders that many of the best, or `top_k` if more. Their score is then ITM's
-        log-odds plus the cosine.
+        With `rerank`, that many of the best are reordered, or `top_k` if more. Their score is then the cosine
+        plus ITM's log-odds or the decoder's log-likelihood: whichever did better in validation, and neither
+        if neither helped there.
         """
         if top_k < 1 or rerank < 0:
             raise InputError(f"top_k is {top_k} and rerank {rerank}. Give at least 1 and 0.")
-        self._require(not rerank or self.model.is_trained("itm_head"), "re-rank, which needs an ITM head")
+        self._require_useful_embeddings("search")
+        reranker = self._reranker() if rerank else None
         [text], (to_embed, to_list) = self.embed_texts([query]), tee(each_image(images))
         scores, order = (self.embed_images(to_embed, batch_size) @ text).sort(descending=True, stable=True)
         sources, count = list(to_list), max(top_k, rerank)
         scores, best = scores[:count], [sources[index] for index in order[:count].tolist()]
-        if rerank and best:
-            log_odds = self._for_pairs(
-                best, query, batch_size, lambda *pairs: embeddings.match_log_odds(self.model, *pairs)
-            )
-            scores = embeddings.reranking_score(torch.stack(log_odds), scores)
+        if reranker and best:
+            scores = reranking_score(torch.stack(self._for_pairs(best, query, batch_size, reranker)), scores)
         return sorted(map(Hit, best, scores.tolist()), key=lambda hit: -hit.score)[:top_k]
 
     @torch.no_grad()
@@ -154,6 +163,7 @@ class Predictor:
             names = model.classes
             logits = (model.class_logits(encoded) for encoded in self._encode(images, batch_size))
         else:
+            self._require_useful_embeddings("choose among texts")
             names = list(dict.fromkeys(each_text(classes)))
             distinct = set(map(tuple, embeddings.texts_to_ids(model, self.processor, names)))
             if len(distinct) < max(2, len(names)):
@@ -195,11 +205,29 @@ class Predictor:
         self._require(self.model.is_trained(*PROJECTIONS), "embed images and texts")
         return torch.empty(0, self.model.vision_proj.out_features)
 
+    def _reranker(self) -> PairWork | None:
+        name, possible = chosen_reranker(self.model), rerankers(self.model, self.processor)
+        self._require(name in (*possible, NO_RERANKER), "re-rank, which needs an ITM head")
+        if name == ITM and (useless := at_chance(ITM_AUROC, self.model.contents.head_scores)):
+            _refuse("re-rank", useless)
+        return possible.get(name)
+
+    def _require_useful_embeddings(self, ability: str) -> None:
+        if useless := at_chance(ITC_AUROC, self.model.contents.head_scores):
+            _refuse(ability, useless)
+
     def _require(self, can: bool, ability: str) -> None:
         if not can:
             raise InputError(
                 f"This {self.model.task} model cannot {ability}. Use or train one that has the loss for it."
             )
+
+
+def _refuse(ability: str, *evidence: str) -> NoReturn:
+    raise InputError(
+        f"This model cannot {ability}. Its {'. Its '.join(evidence)}. Train it longer or on more images, "
+        "with texts that tell the images apart."
+    )
 
 
 def load_any_model(name: str | os.PathLike) -> MultiLossModel:

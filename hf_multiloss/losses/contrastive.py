@@ -1,19 +1,21 @@
 """Image-text contrastive loss (ITC)."""
 
+import math
 from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.processes import overwrite
 from hf_multiloss.losses.blocks import blocks_of
 from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import check_share
-from hf_multiloss.objective.teacher import Queue, Teacher
+from hf_multiloss.objective.teacher import Queue, Teacher, recentred
 from hf_multiloss.objective.towers import Towers
 
 Direction = Literal["both", "image_to_text", "text_to_image"]
@@ -24,8 +26,9 @@ BLIP_MOMENTUM = 0.995
 class ContrastiveLoss(SimilarityLoss):
     """InfoNCE over all pairs of the step, as in BLIP (Li et al. 2022). Positives share the target equally.
 
-    Any of the last four options turns a teacher on. In training, the model's embeddings are then compared
-    with the teacher's, of this step and of the queue. Evaluation always uses the plain form.
+    Each of `momentum`, `queue_size`, `alpha` and `alpha_warmup_steps` turns a teacher on. In training, the
+    model's embeddings are then compared with the teacher's, of this step and of the queue. Evaluation always
+    uses the plain form.
 
     Args:
         temperature: By default the checkpoint's, or 0.07 if it has none.
@@ -36,6 +39,7 @@ class ContrastiveLoss(SimilarityLoss):
         queue_size: The number of earlier pairs to compare with.
         alpha: The teacher's share of the target.
         alpha_warmup_steps: Steps over which that share grows from 0. BLIP takes the first epoch.
+        recentre_queue: Compare with the queue's embeddings moved to the step's mean, as the presets do.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class ContrastiveLoss(SimilarityLoss):
         queue_size: int = 0,
         alpha: float = 0.0,
         alpha_warmup_steps: int = 0,
+        recentre_queue: bool = False,
     ) -> None:
         super().__init__(weight, temperature, learn_temperature)
         if direction not in get_args(Direction):
@@ -60,8 +65,16 @@ class ContrastiveLoss(SimilarityLoss):
         self.has_teacher = momentum is not None or any((queue_size, alpha, alpha_warmup_steps))
         self.momentum = check_share("The teacher's momentum", BLIP_MOMENTUM if momentum is None else momentum)
         self.queue_size = queue_size
+        self.recentre_queue = recentre_queue
         self.alpha = check_share("The teacher's share of the target, alpha,", alpha)
         self.alpha_warmup_steps = alpha_warmup_steps
+
+    def start_anew(self, temperature: float) -> None:
+        """For projections that have been replaced. A temperature that is fixed or was given stays."""
+        if isinstance(self.temperature.log, nn.Parameter) and not self._temperature_was_given:
+            overwrite(self.temperature.log, torch.tensor(math.log(temperature)))
+        state = self.run_state.items()
+        self.run_state = {name: value for name, value in state if not name.startswith(("teacher.", "queue."))}
 
     def start_step(self, model: Towers) -> None:
         if self.has_teacher:
@@ -80,9 +93,13 @@ class ContrastiveLoss(SimilarityLoss):
         alpha, blocks = self._alpha_now(), []
         for side, other in self._sides:
             queries, items = student[side] / temperature, known[other]
-            own_keys, partner_keys = (known[f"{one}.keys"].to(features.device) for one in (side, other))
+            items = recentred(items, len(queries)) if self.recentre_queue else items
+            own_keys, partner_keys = (
+                torch.cat([known[f"{one}.keys"].cpu(), step.undrawn_keys[one]]).to(features.device)
+                for one in (side, other)
+            )
             partners = partner_keys.unique(return_inverse=True)[1]
-            spans = list(blocks_of(queries, len(items)))
+            spans = list(blocks_of(queries, len(own_keys)))
             # A large step's scores are computed again in the backward pass, so that no table of all is kept.
             info_nce: Any = (
                 partial(checkpoint, self._info_nce, use_reentrant=False) if spans[1:] else self._info_nce
@@ -90,7 +107,15 @@ class ContrastiveLoss(SimilarityLoss):
             for span in spans:
                 opinions = teacher[side][span] / temperature.detach() if alpha else None
                 blocks.append(
-                    info_nce(queries[span], items, own_keys[span], own_keys, partners, opinions, alpha)
+                    info_nce(
+                        queries[span],
+                        items,
+                        own_keys[: len(queries)][span],
+                        own_keys,
+                        partners,
+                        opinions,
+                        alpha,
+                    )
                 )
         if self._is_taught and features.ends_step:
             queue.keep(known)
@@ -110,10 +135,12 @@ class ContrastiveLoss(SimilarityLoss):
     ) -> tuple[Tensor, Tensor]:
         """For each query, its loss and whether it ranks a positive first.
 
-        Item j comes from a pair that joins `keys[j]` with `partners[j]`. `opinions` are a teacher's queries.
+        Pair j joins `keys[j]` with `partners[j]`. The items come from the first pairs, and the others were
+        not drawn. `opinions` are a teacher's queries.
         """
         joined = (query_keys[:, None] == keys).to(queries.dtype)
-        positives = torch.zeros_like(joined).index_add_(1, partners, joined).clamp_(max=1)[:, partners]
+        positives = torch.zeros_like(joined).index_add_(1, partners, joined).clamp_(max=1)
+        positives = positives[:, partners[: len(items)]]
         targets = positives / positives.sum(1, keepdim=True)
         with torch.autocast(
             queries.device.type, enabled=False

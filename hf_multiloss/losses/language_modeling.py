@@ -23,4 +23,6 @@ class LanguageModelingLoss(Loss):
     def forward(self, features: Features) -> Tensor:
         logits, targets, weights = features.next_tokens
         losses = token_losses(logits, targets, self.label_smoothing)
-        return features.mean(losses, over="tokens") if weights is None else features.mean(weights * losses)
+        if weights is None:
+            return features.mean(losses, over="tokens")
+        return features.mean(weights * losses, over="texts")

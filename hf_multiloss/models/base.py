@@ -47,6 +47,8 @@ class MultiLossModel(PreTrainedModel):
     Attributes:
         losses: The attached losses.
         new_parts: The parts that the losses need, and that the checkpoint did not have trained.
+        unsolved_heads: The new heads that are still as they were drawn.
+        head_reach: The share of new heads' gradient that reaches the towers.
         new_tokens: The number of tokens added since it was loaded.
     """
 
@@ -66,6 +68,7 @@ class MultiLossModel(PreTrainedModel):
     vision_model: Any
     text_encoder: Any
     losses: Objective
+    unsolved_heads: set[str]
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike, *args: Any, **options: Any) -> Self:  # type: ignore[override]
@@ -137,7 +140,10 @@ class MultiLossModel(PreTrainedModel):
         missing = {part for part in used | wanted if getattr(self, part) is None}
         self._build(missing)
         untrained = missing | set(self.contents.untrained)
+        if untrained & used:
+            self.contents.forget_scores()
         self.new_parts |= untrained & used
+        self.unsolved_heads = (self.unsolved_heads | untrained & set(HEADS)) & used
         self.contents.untrained = sorted(untrained - used)
         for part in [*missing, "losses"]:
             getattr(self, part).to(self.device).train(self.training)
@@ -174,6 +180,22 @@ class MultiLossModel(PreTrainedModel):
         """Parameters that start from nothing: those of new heads and of the losses."""
         heads = [getattr(self, part) for part in HEADS if part in self.new_parts]
         return [parameter for module in [*heads, self.losses] for parameter in module.parameters()]
+
+    def losses_on_new_heads(self) -> set[str]:
+        return {name for name, loss in self.losses.active.items() if loss.parts & self.new_parts & set(HEADS)}
+
+    def has_steering_loss(self) -> bool:
+        """Whether a loss that needs no new head trains beside those that do."""
+        return set() < self.losses_on_new_heads() < set(self.losses.active)
+
+    def encoder_behind_new_heads(self) -> set[nn.Parameter]:
+        """The text encoder's weights that only the losses on new heads reach."""
+        on_new, active = self.losses_on_new_heads(), self.losses.active
+        if not any("text_encoder" in active[name].parts for name in on_new):
+            return set()
+        others = self._with_helpers({part for name in active.keys() - on_new for part in active[name].parts})
+        reached = {weight for part in others for weight in getattr(self, part).parameters()}
+        return set(self.text_encoder.parameters()) - reached
 
     def idle_parameters(self) -> set[nn.Parameter]:
         """Those that no active loss reaches, such as the heads of a loss that is off."""
@@ -221,20 +243,23 @@ class MultiLossModel(PreTrainedModel):
     def encode_images(self, pixel_values: Tensor) -> EncodedImages:
         return EncodedImages(self.image_states(pixel_values))
 
-    def project_images(self, images: EncodedImages, reach: float = 1.0) -> Tensor:
-        return self._head("vision_proj", images.states[:, 0], reach)
+    def project_images(self, images: EncodedImages) -> Tensor:
+        return self._head("vision_proj", images.states[:, 0])
 
-    def project_texts(self, input_ids: Tensor, mask: Tensor, reach: float = 1.0) -> Tensor:
-        return self._head("text_proj", self.text_states(input_ids, mask), reach)
+    def project_texts(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+        return self._head("text_proj", self.text_states(input_ids, mask))
 
-    def class_logits(self, images: EncodedImages, reach: float = 1.0) -> Tensor:
-        # Normalised, so that the head learns as fast on any backbone: ResNet-50's features are near 0.1.
+    def class_logits(self, images: EncodedImages) -> Tensor:
+        return self._head("classifier", self.class_states(images))
+
+    def class_states(self, images: EncodedImages) -> Tensor:
+        """Normalised, so that the head learns as fast on any backbone: ResNet-50's features are near 0.1."""
         features = images.states[:, 0]
-        return self._head("classifier", F.layer_norm(features, features.shape[1:]), reach)
+        return F.layer_norm(features, features.shape[1:])
 
-    def _head(self, name: str, states: Tensor, reach: float) -> Tensor:
-        if name in self.new_parts and reach != 1:
-            states = with_gradient_of(states, states, reach)
+    def _head(self, name: str, states: Tensor) -> Tensor:
+        if name in self.new_parts and self.head_reach != 1:
+            states = with_gradient_of(states, states, self.head_reach)
         return getattr(self, name)(states)
 
     def _set_up_parts(self) -> None:
@@ -251,6 +276,8 @@ class MultiLossModel(PreTrainedModel):
             }
         )
         self.new_parts: set[str] = set()
+        self.unsolved_heads = set()
+        self.head_reach = 1.0
         self.new_tokens = 0
         self.origin: Path | None = None  # the folder that it was opened from
         self.earlier_base_models: list[str] = []  # those of the Hub model that it was opened from
@@ -273,7 +300,11 @@ class MultiLossModel(PreTrainedModel):
         return set()
 
     def _used_parts(self) -> set[str]:
-        return self.losses.parts
+        return self._with_helpers(self.losses.parts)
+
+    def _with_helpers(self, parts: set[str]) -> set[str]:
+        """And those that they cannot run without."""
+        return parts
 
     def _widths(self) -> tuple[int, int, int]:
         """Of image states, text states and embeddings."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import BlipConfig, GenerationMixin
@@ -125,22 +126,21 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         return self.text_encoder(input_ids, mask)
 
     def match_logits(
-        self,
-        images: EncodedImages,
-        input_ids: Tensor,
-        mask: Tensor,
-        image_of_text: Tensor,
-        reach: float = 1.0,
-        chunks: int = 1,
+        self, images: EncodedImages, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, chunks: int = 1
     ) -> Tensor:
+        return self._head("itm_head", self.match_states(images, input_ids, mask, image_of_text, chunks))
+
+    def match_states(
+        self, images: EncodedImages, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, chunks: int = 1
+    ) -> Tensor:
+        """(texts, width): the state of each text's `[ENC]`, once it has looked at its image."""
         seen = images.seen_by(self.text_encoder)
         encode = (
             self.text_encoder if chunks == 1 else partial(checkpoint, self.text_encoder, use_reentrant=False)
         )
         inputs = self._for_encoder(input_ids), mask, image_of_text
         pieces = zip(*(rows.tensor_split(chunks) for rows in inputs), strict=True)
-        states = torch.cat([encode(ids, real, seen, image_rows) for ids, real, image_rows in pieces])
-        return self._head("itm_head", states, reach)
+        return torch.cat([encode(ids, real, seen, image_rows) for ids, real, image_rows in pieces])
 
     def read_questions(
         self, images: EncodedImages, input_ids: Tensor, mask: Tensor, image_of_text: Tensor
@@ -175,6 +175,20 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         fed_mask = torch.cat([torch.ones_like(prompt, dtype=torch.bool), mask[:, 1:]], 1)
         fed = torch.cat([start, prompt, input_ids[:, 1:-1]], 1)
         return self.text_decoder(fed, fed_mask, seen, rows, skip=prompt.shape[1])
+
+    def log_likelihoods(
+        self,
+        seen: list[Seen],
+        input_ids: Tensor,
+        mask: Tensor,
+        rows: Tensor,
+        prompt_ids: Tensor | None = None,
+    ) -> Tensor:
+        """(texts,) in fp32, of each whole text. The arguments are those of `decode`."""
+        logits, is_target = self.decode(seen, input_ids, mask, rows, prompt_ids), mask[:, 1:]
+        losses = torch.zeros(is_target.shape, device=input_ids.device)
+        losses[is_target] = F.cross_entropy(logits.float(), input_ids[:, 1:][is_target], reduction="none")
+        return -losses.sum(1)
 
     def get_input_embeddings(self) -> nn.Embedding:
         tower = self.text_encoder if self.text_decoder is None else self.text_decoder.bert
@@ -211,10 +225,10 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         if task != self.task:
             contents.task = task
             self.generation_config.max_new_tokens = None  # it was fitted to the other task's texts
+        contents.also_captions = (trains_decoder and not task.writes) or None
         return set(task.stock_parts)
 
-    def _used_parts(self) -> set[str]:
-        parts = self.losses.parts
+    def _with_helpers(self, parts: set[str]) -> set[str]:
         return parts | {"text_encoder"} if self.task.answers and "text_decoder" in parts else parts
 
     def _widths(self) -> tuple[int, int, int]:

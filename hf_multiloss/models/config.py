@@ -31,6 +31,9 @@ class Contents:
         base_models: The Hub names of what it started from. A model opened from a folder keeps that folder's.
         run: A random mark of a run that pushes, by which it knows its own model on the Hub.
         hold_out: How a recipe chooses its validation images. None is by position, as the first release did.
+        also_captions: True for a retriever whose decoder trained with it.
+        head_scores: `itc_auroc` and `itm_auroc` of these weights on validation data, if they were scored.
+        reranker: What reorders a search best on that data: "itm", "likelihood" or "none".
     """
 
     task: Task
@@ -43,6 +46,12 @@ class Contents:
     base_models: list[str] | None = None
     run: str | None = None
     hold_out: str | None = BY_CONTENT
+    also_captions: bool | None = None
+    head_scores: dict[str, float] | None = None
+    reranker: str | None = None
+
+    def forget_scores(self) -> None:
+        self.head_scores = self.reranker = None
 
     def updated(self, entry: Mapping[str, Any] | None) -> Self:
         """With what a saved entry says."""
@@ -57,7 +66,14 @@ class Contents:
 
     def without_extras(self) -> Self:
         """Only what the stock class has."""
-        return replace(self, parts=list(self.task.stock_parts), shared_text=False, loss_state={}, classes=[])
+        return replace(
+            self,
+            parts=list(self.task.stock_parts),
+            shared_text=False,
+            loss_state={},
+            classes=[],
+            also_captions=None,
+        )
 
 
 class MultiLossConfig(BlipConfig):

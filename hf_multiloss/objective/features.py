@@ -52,6 +52,8 @@ def feature(compute: Callable[["Features"], T]) -> Callable[["Features"], T]:
 class Features:
     """Features of one micro-batch. Those named `step_...` cover the whole optimizer step.
 
+    Where the step draws from each image's texts, only `batch` and `next_tokens` have them all.
+
     Attributes:
         batch: The collator's output.
         step: Ids, tokens and counts of the whole step.
@@ -71,14 +73,14 @@ class Features:
         self.logged: dict[str, Tensor] = {}
         self._towers = cast(FusedTowers, towers)  # a model refuses the losses whose parts it lacks
         self._place = place
-        self._given_images = images
+        self._given_images, self._has_images = images, False
         self._with_gradient = torch.is_grad_enabled()
         self._computed: dict[Callable, Any] = {}
 
     @property
     def image_of_text(self) -> Tensor:
         """(texts,) the row of each text's image."""
-        return self.batch["image_of_text"]
+        return self._drawn("image_of_text")
 
     @property
     def ends_step(self) -> bool:
@@ -94,23 +96,31 @@ class Features:
     @feature
     def images(self) -> Any:
         """The vision tower's output."""
+        self._has_images = True
         if self._given_images is not None:
             return self._given_images
         with self._replayable("images"):
             return self._towers.encode_images(self.batch["pixel_values"])
 
     @property
+    def first_tokens(self) -> Tensor | None:
+        """(images, width) without gradient, if `images` have been asked for."""
+        return self.images.states[:, 0].detach() if self._has_images else None
+
+    @property
     @feature
     def image_embeds(self) -> Tensor:
         """(images, dim), of unit length, in fp32."""
-        return F.normalize(self._towers.project_images(self.images, self.step.head_reach).float(), dim=-1)
+        return F.normalize(self._towers.project_images(self.images).float(), dim=-1)
 
     @property
     @feature
     def text_embeds(self) -> Tensor:
         """(texts, dim), of unit length, in fp32."""
         with self._replayable("texts"):
-            projected = self._towers.project_texts(*self._texts, self.step.head_reach)
+            projected = self._towers.project_texts(
+                self._drawn("input_ids"), self._drawn("attention_mask").bool()
+            )
         return F.normalize(projected.float(), dim=-1)
 
     @property
@@ -133,7 +143,7 @@ class Features:
     @feature
     def class_logits(self) -> Tensor:
         """(images, classes), in fp32."""
-        return self._towers.class_logits(self.images, self.step.head_reach).float()
+        return self._towers.class_logits(self.images).float()
 
     @property
     def step_image_embeds(self) -> Tensor:
@@ -153,8 +163,8 @@ class Features:
         with self._replayable("tokens"):
             logits = self._towers.token_logits(images, batch)
         weights = batch.get("answer_weights")
-        ids, mask = self._texts if weights is None else (batch["answer_ids"], batch["answer_mask"].bool())
-        is_target = mask[:, 1:]
+        names = ("input_ids", "attention_mask") if weights is None else ("answer_ids", "answer_mask")
+        ids, is_target = batch[names[0]], batch[names[1]][:, 1:].bool()
         if weights is not None:
             weights = weights[:, None].expand_as(is_target)[is_target]
         return TokenPredictions(logits, ids[:, 1:][is_target], weights)
@@ -182,12 +192,12 @@ class Features:
         images = self.images
         # With a graph, as for any feature: the images' keys and values that this computes are kept.
         with self._replayable("matches"), torch.set_grad_enabled(self._with_gradient):
-            logits = self._towers.match_logits(
-                images, input_ids, mask, image_of_text, step.head_reach, chunks
-            )
+            logits = self._towers.match_logits(images, input_ids, mask, image_of_text, chunks)
         return Matches(logits[copies.to(self.device)].float(), rows)
 
-    def mean(self, values: Tensor, over: Literal["pairs", "images", "tokens"] | int = "pairs") -> Tensor:
+    def mean(
+        self, values: Tensor, over: Literal["pairs", "images", "texts", "tokens"] | int = "pairs"
+    ) -> Tensor:
         """This micro-batch's part of a mean over the step: its sum, divided by the step's count."""
         if self.for_whole_step:
             raise TypeError("A loss with `whole_step = True` sees the whole step: use `values.mean()`.")
@@ -213,9 +223,10 @@ class Features:
         """A CPU generator that gives the same numbers in all of the step's micro-batches."""
         return torch.Generator().manual_seed(stable_key(self.step.seed, purpose))
 
-    @property
-    def _texts(self) -> tuple[Tensor, Tensor]:
-        return self.batch["input_ids"], self.batch["attention_mask"].bool()
+    def _drawn(self, name: str) -> Tensor:
+        """The rows of the texts that the step drew. Filler keeps all."""
+        rows, place = self.batch[name], self._place
+        return rows[self.step.text_rows[place.span].to(self.device)] if 0 < place.pairs < len(rows) else rows
 
     def _step_embeds(self, name: str) -> Tensor:
         """The step's table, with the gradient of this micro-batch's rows.

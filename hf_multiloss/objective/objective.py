@@ -23,6 +23,7 @@ class MultiLossOutput(ModelOutput):
     losses: dict[str, Tensor] | None = None  # unweighted, with gradient
     logs: dict[str, Tensor] | None = None  # what the losses log, such as `itm_accuracy`
     embeddings: dict[str, Tensor] | None = None  # of a first pass
+    image_states: Tensor | None = None  # of each image's first token, if a loss asked for the images
 
 
 class SavedState(nn.Module):
@@ -135,7 +136,7 @@ class Objective(nn.ModuleDict):
             values[name] = value * share
             logs |= {f"{name}_{key}": figure * share for key, figure in features.logged.items()}
         total = torch.stack([weight * values[name] for name, weight in self.weights.items()]).sum()
-        return MultiLossOutput(loss=total, losses=values, logs=logs)
+        return MultiLossOutput(loss=total, losses=values, logs=logs, image_states=features.first_tokens)
 
     @torch.no_grad()
     def _rows_for_step(self, features: Features) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hf_multiloss.common.processes import gathered
@@ -49,6 +50,16 @@ class Queue:
         """Takes what `behind` gave. After an overflow it stays as it is, or every later step would fail."""
         if self.size and all(rows.isfinite().all() for rows in tables.values()):
             self.state.update({f"queue.{name}": rows[: self.size] for name, rows in tables.items()})
+
+
+def recentred(rows: Tensor, newest: int) -> Tensor:
+    """One of the tables that `Queue.behind` gave, with the queue's rows moved to the mean of the newest ones.
+
+    A query's positive is always among the newest rows. If the teacher's mean moves further in a step
+    than its embeddings lie apart, the model learns to tell rows by their age, and they collapse.
+    """
+    own, held = rows[:newest], rows[newest:]
+    return torch.cat([own, F.normalize(held - held.mean(0) + own.mean(0))]) if len(held) > 1 else rows
 
 
 def _under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:

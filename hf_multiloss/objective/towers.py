@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Towers(Protocol):
-    """`images` is whatever `encode_images` returned. `reach` scales the gradient behind new heads."""
+    """`images` is whatever `encode_images` returned."""
 
     @property
     def classes(self) -> list[str]: ...
@@ -17,13 +17,13 @@ class Towers(Protocol):
 
     def encode_images(self, pixel_values: Tensor) -> Any: ...
 
-    def project_images(self, images: Any, reach: float) -> Tensor:
+    def project_images(self, images: Any) -> Tensor:
         """(images, dim), not yet of unit length."""
 
-    def project_texts(self, input_ids: Tensor, mask: Tensor, reach: float) -> Tensor:
+    def project_texts(self, input_ids: Tensor, mask: Tensor) -> Tensor:
         """(texts, dim), not yet of unit length."""
 
-    def class_logits(self, images: Any, reach: float) -> Tensor:
+    def class_logits(self, images: Any) -> Tensor:
         """(images, classes)."""
 
 
@@ -31,7 +31,7 @@ class FusedTowers(Towers, Protocol):
     """Those of a model whose text towers look at the image."""
 
     def match_logits(
-        self, images: Any, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, reach: float, chunks: int
+        self, images: Any, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, chunks: int
     ) -> Tensor:
         """(texts, 2), for no match and match. Only one of `chunks` holds activations at a time."""
 

@@ -17,7 +17,7 @@ from huggingface_hub import RepoCard
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import on_first_process
-from hf_multiloss.common.run_files import LOGS, UPLOADING, read_object
+from hf_multiloss.common.run_files import HEAD_SAMPLE, LOGS, UPLOADING, read_object
 from hf_multiloss.common.staging import CONFIG, discard, write_whole
 from hf_multiloss.models.pretrained import hub_name
 from hf_multiloss.publishing.repository import Repository, UploadFailed, licence_of
@@ -30,6 +30,7 @@ CARD_OPTIONS = (*METADATA, "tags", "finetuned_from", "tasks", "dataset_tags", "d
 # Only these go on the card. Others may hold a path or a secret.
 PUBLIC_ARGUMENTS = (
     "learning_rate",
+    "encoder_learning_rate",
     "vision_learning_rate",
     "head_learning_rate",
     "warmup_steps",
@@ -40,6 +41,7 @@ PUBLIC_ARGUMENTS = (
     "freeze_text",
     "augment",
     "max_texts_per_image",
+    "compared_texts_per_image",
 )
 
 
@@ -129,7 +131,9 @@ class Publisher:
                 f"{UPLOADING}-{checkpoint.name}"
             )  # the run may remove it meanwhile
             discard(snapshot)
-            shutil.copytree(checkpoint, snapshot, copy_function=_link_or_copy)
+            shutil.copytree(
+                checkpoint, snapshot, ignore=shutil.ignore_patterns(HEAD_SAMPLE), copy_function=_link_or_copy
+            )
             self._last = self._worker.submit(self._upload_snapshot, snapshot, checkpoint.name, files)
 
     def wait(self) -> None:

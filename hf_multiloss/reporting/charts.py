@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 
-from hf_multiloss.reporting.findings import ITM_CHANCE
 from hf_multiloss.reporting.plots import Chart, Line
 from hf_multiloss.reporting.runs import Point, Run
 from hf_multiloss.reporting.scores import main_metric
@@ -13,6 +12,8 @@ LOSS_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9"
 # Others, so that a run or a pair is not taken for a loss.
 OTHER_COLOURS = ("#5e3c99", "#d6456b", "#8a9a2b", "#17a2b8", "#8c564b", "#222222", "#b39ddb", "#f28e6b")
 NEUTRAL = "#39424e"
+# Two of ITM's three rows are negatives, so always saying "no match" scores two thirds.
+ITM_CHANCE = 2 / 3
 
 
 def loss_colours(runs: Sequence[Run]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """What a run's logs say of its losses: what is wrong, and how hard each one pulls at the end."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ LAST_MEASUREMENTS = 3  # one step's gradient is noisy
 
 Entry = Mapping[str, Any]
 
+# The first group that a run has is what it is judged by. Turning those down would not raise its score.
+OWN_LOSSES = ({"lm"}, {"itc", "sigmoid"}, {"contrastive", "classification"})
+
 OPPOSED_COSINE = -0.2
 # In a row, since one step's gradient is noisy.
 MEASUREMENTS_TO_DOMINATE, MEASUREMENTS_TO_OPPOSE = 2, 3
-# Two of ITM's three rows are negatives, so always saying "no match" scores two thirds.
-ITM_CHANCE, ITM_MARGIN, STEPS_FOR_ITM_TO_START = 2 / 3, 0.02, 100
 
 
 class Finding(NamedTuple):
@@ -29,7 +30,7 @@ def diagnose(log_history: Sequence[Entry]) -> list[Finding]:
     """Each subject once, at the step where it first held."""
     measured = [entry for entry in log_history if named("grad_norm_", entry)]
     first: dict[str, Finding] = {}
-    for finding in [*_dominance(measured), *_opposition(measured), *_chance(log_history)]:
+    for finding in [*_dominance(measured), *_opposition(measured)]:
         first.setdefault(finding.subject, finding)
     return sorted(first.values())
 
@@ -45,7 +46,7 @@ def named(prefix: str, entry: Entry) -> dict[str, float]:
 
 
 def norms_in_full(entry: Entry) -> dict[str, float]:
-    """As they would be if neither warm-up nor schedule held a loss back. Those of 0 are left out."""
+    """As they would be if no loss were held back or scheduled down. Those of 0 are left out."""
     reach, scheduled = named("warmup_", entry), named("scheduled_", entry)
     shares = {name: reach.get(name, 1) * scheduled.get(name, 1) for name in named("grad_norm_", entry)}
     return {
@@ -55,9 +56,13 @@ def norms_in_full(entry: Entry) -> dict[str, float]:
     }
 
 
-def fair_ratio(name: str, norms: Mapping[str, float], in_full: Mapping[str, float]) -> float:
-    """What decides whether a loss dominates, since warm-ups and schedules hold others back on purpose."""
-    return min(ratio(name, norms), ratio(name, in_full))
+def dominates(name: str, norms: Mapping[str, float], in_full: Mapping[str, float]) -> bool:
+    """Not the task's own loss, and not just because others are held back or scheduled down on purpose."""
+    return not _is_own(name, norms) and min(ratio(name, norms), ratio(name, in_full)) > DOMINANT_RATIO
+
+
+def _is_own(name: str, losses: Collection[str]) -> bool:
+    return name in next((group for group in OWN_LOSSES if group.intersection(losses)), ())
 
 
 def _dominance(measured: Sequence[Entry]) -> Iterator[Finding]:
@@ -68,13 +73,13 @@ def _dominance(measured: Sequence[Entry]) -> Iterator[Finding]:
             earlier, latest = (entry.get(f"weight_{name}", 1) for entry in (window[0], last))
             if latest < 0.9 * earlier:  # it is being turned down already
                 continue
-            now = [fair_ratio(name, named("grad_norm_", one), norms_in_full(one)) for one in window]
-            if min(now) > DOMINANT_RATIO:
+            if all(dominates(name, named("grad_norm_", one), norms_in_full(one)) for one in window):
+                now = ratio(name, named("grad_norm_", last))
                 blamed.add(name)
                 factors = damping(norms_in_full(last))
                 weights = {loss: one * factors.get(loss, 1) for loss, one in _given_weights(last).items()}
                 flag = ",".join(f"{loss}={weight:.2g}" for loss, weight in weights.items())
-                subject, times = f"{name} dominates", f"{now[-1]:.{int(now[-1] < 10)}f}x"
+                subject, times = f"{name} dominates", f"{now:.{int(now < 10)}f}x"
                 text = f"{subject}: {times} the others; try --loss_weights {flag}"
                 yield Finding(last["step"], subject, text)
 
@@ -98,25 +103,6 @@ def _opposition(measured: Sequence[Entry]) -> Iterator[Finding]:
                 yield Finding(window[-1]["step"], subject, text)
 
 
-def _chance(log_history: Sequence[Entry]) -> Iterator[Finding]:
-    """Judged on the later half of the steps so far, once the head has had its warm-up."""
-    scored = [entry for entry in log_history if "itm_accuracy" in entry and "warmup_itm" not in entry]
-    start, total = 0, 0.0
-    for end, entry in enumerate(scored, start=1):
-        total += entry["itm_accuracy"]
-        while scored[start]["step"] <= entry["step"] / 2:
-            start, total = start + 1, total - scored[start]["itm_accuracy"]
-        accuracy = total / (end - start)
-        has_had_time = entry["step"] - scored[0]["step"] >= STEPS_FOR_ITM_TO_START
-        if has_had_time and accuracy < ITM_CHANCE + ITM_MARGIN:
-            text = (
-                f"itm is at chance: accuracy {accuracy:.2f}, where guessing gives {ITM_CHANCE:.2f}; train "
-                "longer, or leave it out of --loss_weights"
-            )
-            yield Finding(entry["step"], "itm is at chance", text)
-            return
-
-
 def _windows(entries: Sequence[Entry], size: int) -> Iterator[Sequence[Entry]]:
     return (entries[end - size : end] for end in range(size, len(entries) + 1))
 
@@ -128,7 +114,8 @@ class Pull(NamedTuple):
     share: float  # of the sum of the norms
     ratio: float  # to the mean of the others
     dominates: bool
-    is_warming_up: bool
+    is_own: bool  # the task's
+    is_held_back: bool
 
     @property
     def only_seems_to_dominate(self) -> bool:
@@ -155,7 +142,7 @@ def final_balance(run: Run) -> Balance | None:
         return None
     norms = _means([named("grad_norm_", entry) for entry in measured])
     in_full = _means([norms_in_full(entry) for entry in measured])
-    weights, warming_up = named("weight_", measured[-1]), named("warmup_", measured[0])
+    weights, held_back = named("weight_", measured[-1]), named("warmup_", measured[-1])
     pulls = [
         Pull(
             name,
@@ -163,8 +150,9 @@ def final_balance(run: Run) -> Balance | None:
             norm,
             share=norm / sum(norms.values()),
             ratio=ratio(name, norms),
-            dominates=fair_ratio(name, norms, in_full) > DOMINANT_RATIO,
-            is_warming_up=name in warming_up,
+            dominates=dominates(name, norms, in_full),
+            is_own=_is_own(name, norms),
+            is_held_back=name in held_back,
         )
         for name, norm in norms.items()
     ]

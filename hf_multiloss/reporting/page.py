@@ -24,6 +24,7 @@ class Summary(NamedTuple):
     columns: dict[str, str]
     main_metric: str
     setback: str | None
+    useless_heads: list[str]
     findings: list[Finding]
     balance: Balance | None
     charts: list[Chart]
@@ -60,13 +61,14 @@ def _summary(run: Run, colours: dict[str, str]) -> Summary:
     metrics = run.results or run.last_evaluation
     titles = scores.columns(metrics)
     if metrics and not run.results:
-        titles = {"eval": f"step {metrics['step']:,}"}
+        titles |= {"eval": f"step {metrics['step']:,}"}
     return Summary(
         run,
         metrics,
         titles,
         scores.main_metric(metrics),
         scores.setback(metrics),
+        scores.useless_heads(metrics),
         diagnose(run.logs),
         final_balance(run),
         charts.steering_charts(run, colours),

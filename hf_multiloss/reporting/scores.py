@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from hf_multiloss.common.chance import CHANCE, ITC_AUROC, ITM_AUROC, at_chance
+
 # The first of these that a run has is its headline.
 MAIN_METRICS = ("cider", "vqa_accuracy", "accuracy", "mean_recall")
-NOT_SHOWN = ("bleu1", "bleu2", "bleu3", "loss")
+# A loss's accuracy depends on the size of a step, and ITM's is 0.67 for a head that always says no.
+NOT_SHOWN = ("bleu1", "bleu2", "bleu3", "loss", "itc_accuracy", "contrastive_accuracy", "itm_accuracy")
 TIMINGS = ("runtime", "per_second", "preparation_time")
 IMPROVEMENT = "improvement_"
 
@@ -37,18 +40,36 @@ def shown_names(metrics: Iterable[str]) -> list[str]:
     """Without their prefix, and the losses last."""
     names = [name.removeprefix("eval_") for name in metrics if name.startswith("eval_")]
     shown = (name for name in names if name not in NOT_SHOWN and not name.endswith(TIMINGS))
+    shown = (name for name in shown if not name.startswith(CHANCE))
     return sorted(shown, key=lambda name: name.startswith("loss_"))
 
 
 def columns(metrics: Mapping[str, float]) -> dict[str, str]:
-    """The title for each prefix that the metrics have."""
-    titles = {"before": "before", "eval": "after", "test": "test"}
-    prefixes = {name.partition("_")[0] for name in metrics}
-    return {prefix: title for prefix, title in titles.items() if prefix in prefixes}
+    """The title for each prefix that the metrics have. Each split has its own chance levels."""
+    titles = {
+        "before": "before",
+        "eval": "after",
+        "eval_chance": "chance",
+        "test": "test",
+        "test_chance": "chance",
+    }
+    return {
+        prefix: title
+        for prefix, title in titles.items()
+        if any(name.startswith(f"{prefix}_") for name in metrics)
+    }
 
 
 def main_metric(metrics: Mapping[str, object]) -> str:
     return next((name for name in MAIN_METRICS if f"eval_{name}" in metrics), "loss")
+
+
+def useless_heads(metrics: Mapping[str, float]) -> list[str]:
+    """What to tell the user of each head that ended at chance."""
+    after = {name.removeprefix("eval_"): value for name, value in metrics.items() if name.startswith("eval_")}
+    return [
+        f"The model's {evidence}." for name in (ITC_AUROC, ITM_AUROC) if (evidence := at_chance(name, after))
+    ]
 
 
 def setback(metrics: Mapping[str, float]) -> str | None:

@@ -19,7 +19,7 @@ from hf_multiloss.common.private_names import require_names
 from hf_multiloss.common.run_files import REPORT
 from hf_multiloss.data.batches.samplers import is_stream
 from hf_multiloss.data.records import Records
-from hf_multiloss.models.base import MultiLossModel
+from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.publishing.publisher import Outcome, Publisher
 from hf_multiloss.reporting.report import write_report
@@ -27,15 +27,17 @@ from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.store import CheckpointStore
 from hf_multiloss.training.hardware import zero
 from hf_multiloss.training.hardware.device import autocast, use_cpu_threads
+from hf_multiloss.training.heads.solver import HeadSolver
 from hf_multiloss.training.plan.fresh_starts import FreshStarts
 from hf_multiloss.training.plan.optimizer import parameter_groups
 from hf_multiloss.training.plan.prepare import check_arguments, prepare_run
 from hf_multiloss.training.plan.records import RunData, evaluation_records
 from hf_multiloss.training.step.broken_records import BrokenRecords, CarefulCollator
+from hf_multiloss.training.step.feature_cache import FeatureCache
 from hf_multiloss.training.step.guard import StepGuard
 from hf_multiloss.training.step.loader import StepLoader, training_sampler
 from hf_multiloss.training.step.runner import StepRunner
-from hf_multiloss.training.validator import Occasion, Validator
+from hf_multiloss.training.validation.validator import Occasion, Validator
 from hf_multiloss.training.weights.loss_weights import WarnOfFindings
 
 # `Trainer` has no public hook for writing or reading a checkpoint.
@@ -120,10 +122,11 @@ class MultiLossTrainer(Trainer):
         self._runner = StepRunner(
             model, args, None if self._data.stream is None else processor.tokenizer.unk_token_id
         )
+        self._heads = HeadSolver(model, args)
         self._validator = Validator(model, processor, args)
         self._store = CheckpointStore(model, processor, args, self.plan.facts)
         self._is_unfinished = False
-        for callback in (self._runner, self._store):
+        for callback in (self._runner, self._heads, self._store):
             self.remove_callback(type(callback))
             self.add_callback(callback)
 
@@ -173,8 +176,12 @@ class MultiLossTrainer(Trainer):
         searching = self.model_init, getattr(self, "hp_space", None)
         self.model_init, self.hp_space, self._is_unfinished = None, lambda _: {}, True
         try:
-            with self._guard.watching(), self._runner.training():
-                output = super().train(str(checkpoint) if checkpoint else None, trial)
+            with self._runner.training() as cache:
+                self._heads.begin_run(checkpoint, self.get_train_dataloader, cache)
+                with self._guard.watching():
+                    output = super().train(str(checkpoint) if checkpoint else None, trial)
+                if self._validator.has_scores(self.state) and trial is None:
+                    self._judge_heads(cache)
         except BrokenRecords as error:
             if self.state.global_step == 0 or self.args.save_strategy == "no":
                 raise
@@ -186,6 +193,19 @@ class MultiLossTrainer(Trainer):
             self.is_in_train = False  # Trainer leaves it on after an error or Ctrl-C
         self._is_unfinished = False
         return output
+
+    def _judge_heads(self, cache: FeatureCache) -> None:
+        """So that the model which training ended with holds its heads' scores and its best re-ranker."""
+        model, validator = self._model.plain, self._validator
+        model.contents.forget_scores()
+        if self._data.evaluation and (model.is_trained("itm_head") or model.is_trained(*PROJECTIONS)):
+            name, records = next(iter(self._data.evaluation.items()))
+            validator.choose_reranker(records, self.data_collator, cache)
+            if validator.lacks_result(self.state):
+                self._score("eval")
+            validator.record_head_scores(
+                validator.scores(self.state), len(records), f"eval_{name}_" if name else "eval_"
+            )
 
     def hyperparameter_search(
         self,
@@ -246,15 +266,18 @@ class MultiLossTrainer(Trainer):
         num_items_in_batch: Any = None,
     ) -> Any:
         output = model(**inputs)
-        loss = (
-            self._runner.loss(output) if "place" in inputs else output.loss
-        )  # or it is the user's own batch
+        loss = output.loss
+        if "place" in inputs:  # or it is the user's own batch
+            loss = self._runner.loss(output)
+            self._heads.remember(inputs, output.image_states if self._runner.step.has_records else None)
         return (loss, output) if return_outputs else loss
 
     def floating_point_ops(self, inputs: Any) -> int:
         return 0  # Trainer's estimate would count every pixel as a token
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_runtime" in logs:  # Trainer's clock started after the heads were solved
+            logs["train_runtime"] = round(logs["train_runtime"] + self._heads.seconds, 4)
         super().log(self._runner.completed(logs), start_time)
 
     # Evaluating
@@ -280,7 +303,8 @@ class MultiLossTrainer(Trainer):
         self.callback_handler.eval_dataloader = dataloader
         on_batch = partial(self.callback_handler.on_prediction_step, self.args, self.state, self.control)
         is_validation = dataloader.records is self.eval_dataset
-        occasion = Occasion(self.state, self.is_in_train, is_validation, metric_key_prefix)
+        judges_heads = dataloader.records is next(iter(self._data.evaluation.values()), None)
+        occasion = Occasion(self.state, self.is_in_train, is_validation, judges_heads, metric_key_prefix)
         return self._validator.evaluate(
             dataloader, occasion, self._runner.cache, self.compute_metrics, on_batch
         )
@@ -319,9 +343,8 @@ class MultiLossTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder, state = Path(self._get_output_dir(trial)), self.state
-        checkpoint = self._store.save_checkpoint(
-            folder, state, partial(super()._save_checkpoint, model, None)
-        )
+        write = partial(super()._save_checkpoint, model, None)
+        checkpoint = self._store.save_checkpoint(folder, state, write, self._heads.save)
         self._publisher.offer_checkpoint(
             checkpoint, self._store.model_files, state.global_step >= state.max_steps
         )

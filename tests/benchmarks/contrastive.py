@@ -44,7 +44,9 @@ def _our_loss(images, texts):
     objective = Objective({})
     objective.replace({"itc": ContrastiveLoss().to(DEVICE)}, WIDTH, tuple, {})
     towers = SimpleNamespace(
-        encode_images=lambda _: None, project_images=lambda *_: images, project_texts=lambda *_: texts
+        encode_images=lambda _: SimpleNamespace(states=images[:, None]),
+        project_images=lambda *_: images,
+        project_texts=lambda *_: texts,
     )
     numbers = torch.arange(len(images), device=DEVICE)
     batch = dict.fromkeys(("pixel_values", "image_of_text", "image_keys", "text_keys"), numbers)

@@ -19,7 +19,17 @@ from hf_multiloss import (
     TrainingStopped,
 )
 from hf_multiloss.common.processes import wait_for_all
-from tests.tiny import Stream, labelled, questions, records, three_losses, tiny, tiny_dual, trainer_for
+from tests.tiny import (
+    Stream,
+    described,
+    labelled,
+    questions,
+    records,
+    three_losses,
+    tiny,
+    tiny_dual,
+    trainer_for,
+)
 
 STEP = 6  # of 14 records: the last step of an epoch has 2, so some process is left with nothing
 TRAINING, VALIDATION = 14, 7
@@ -79,6 +89,7 @@ def build(
     task="caption",
     stream=False,
     width=32,
+    true_texts=False,
     **options,
 ):
     if zero:
@@ -119,6 +130,10 @@ def build(
         **{"retrieval": {"rerank_top_k": 3}, "dual_encoder": {}}.get(task, {"max_new_tokens": 5}),
     }
     data = [options.pop("data", None) or DATA[task](TRAINING), DATA[task](VALIDATION, seed=1)]
+    if true_texts:  # so that heads are solved for again, and held back as by default
+        data = [described(4 * TRAINING), described(2 * VALIDATION, seed=1)]
+        settings["head_warmup_steps"] = None
+        settings["compared_texts_per_image"] = 1
     if users_loss:
         data = [with_fields(one) for one in data]
     if stream:

@@ -9,6 +9,7 @@ from itertools import pairwise as neighbours
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.distributed import scenarios
 from tests.distributed.launching import launch, needs_deepspeed, report_of, weights
@@ -48,6 +49,8 @@ QUICK += [
     {"task": "retrieval", "processes": 2, "zero": 3, "rounds": 3},
     {"task": "vqa", "processes": 2, "zero": 0, "rounds": 3, "loss_balancing": "gradient"},
     {"task": "dual_encoder", "processes": 2, "zero": 2, "rounds": 1, "use_peft": True},
+    {"true_texts": True, "processes": 2, "zero": 3, "rounds": 3},
+    {"true_texts": True, "processes": 2, "zero": 2, "rounds": 1, "task": "dual_encoder"},
 ]
 SET_UPS = list(pairwise(FACTORS))
 # Parts that no loss reaches, a capped draw of texts, reused features, and loading in workers.
@@ -74,6 +77,9 @@ SET_UPS += [
     {"processes": 2, "zero": 3, "rounds": 3, "loss_balancing": "gradient", "normalize_loss": True},
     {"processes": 2, "zero": 0, "rounds": 1, "loss_schedule": "itm=40@50%", "normalize_loss": True},
     {"processes": 3, "zero": 2, "rounds": 2, "loss_balancing": "uncertainty"},
+    {"true_texts": True, "processes": 3, "zero": 3, "rounds": 1, "task": "retrieval", "use_peft": True},
+    {"true_texts": True, "processes": 2, "zero": "offload", "rounds": 1, "stream": True},
+    {"true_texts": True, "processes": 3, "zero": 0, "rounds": 2, "freeze_vision": True},
 ]
 MATRIX = [*QUICK, *(pytest.param(one, marks=pytest.mark.full) for one in SET_UPS if one not in QUICK)]
 BROKEN = {
@@ -138,6 +144,7 @@ def test_a_set_up_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
             "max_texts_per_image",
             "augment",
             "width",
+            "true_texts",
         )
         if name in set_up
     }
@@ -161,6 +168,13 @@ def test_a_set_up_trains_evaluates_saves_and_resumes_like_one_batch(runs, tmp_pa
         for mine, theirs in zip(*logs, strict=True):
             assert figures(mine) == pytest.approx(figures(theirs), rel=1e-4)
             assert cosines(mine) == pytest.approx(cosines(theirs), abs=1e-4)
+
+
+@pytest.mark.parametrize("task", ["caption", "dual_encoder"])
+def test_the_set_ups_with_true_texts_do_replace_their_projections_in_mid_run(tmp_path, task):
+    scenarios.train(tmp_path, true_texts=True, task=task, head_learning_rate=0)
+    earlier, later = (load_file(tmp_path / f"checkpoint-{step}/model.safetensors") for step in (2, 4))
+    assert not torch.allclose(earlier["text_proj.weight"], later["text_proj.weight"], rtol=0.01)
 
 
 @pytest.mark.parametrize("zero", OVERFLOWS)

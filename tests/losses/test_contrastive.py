@@ -13,7 +13,11 @@ from hf_multiloss.losses import blocks
 def contrast(images, texts, image_keys, text_keys, **options):
     """The loss, and the accuracy that it logs."""
     logs = {}
-    step = SimpleNamespace(image_keys=image_keys, text_keys=text_keys)
+    step = SimpleNamespace(
+        image_keys=image_keys,
+        text_keys=text_keys,
+        undrawn_keys={"images": image_keys[:0], "texts": text_keys[:0]},
+    )
     features = SimpleNamespace(
         step=step,
         step_image_embeds=images,

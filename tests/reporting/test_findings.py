@@ -28,9 +28,14 @@ def test_a_warm_up_makes_no_loss_dominate_but_hides_none_that_does(itm, blamed):
     assert [finding.subject for finding in diagnose(logs)] == blamed
 
 
-def test_the_ratio_that_is_told_does_not_count_what_a_warm_up_holds_back():
-    [finding] = diagnose(history(grad_norm_lm=[5, 5], grad_norm_itm=[0.1, 0.1], warmup_itm=[0.1, 0.1]))
-    assert finding.text.startswith("lm dominates: 5.0x")
+@pytest.mark.parametrize(
+    ("own", "other"), [("lm", "itc"), ("itc", "itm"), ("sigmoid", "itm"), ("contrastive", "concepts")]
+)
+def test_only_the_tasks_own_loss_may_dominate(own, other):
+    strong, weak = [50, 50], [1, 1]
+    assert diagnose(history(**{f"grad_norm_{own}": strong, f"grad_norm_{other}": weak})) == []
+    [finding] = diagnose(history(**{f"grad_norm_{own}": weak, f"grad_norm_{other}": strong}))
+    assert finding.text.startswith(f"{other} dominates: 50x")
 
 
 def test_a_pair_must_keep_pulling_apart():
@@ -39,14 +44,8 @@ def test_a_pair_must_keep_pulling_apart():
     assert (step, text[:57]) == (60, "my_loss and lm pull in opposite directions: cosine -0.40;")
 
 
-def test_itm_is_at_chance_only_if_it_stays_there_after_its_warm_up():
-    assert [finding.step for finding in diagnose(history(itm_accuracy=[0.66] * 15))] == [110]
-    assert diagnose(history(itm_accuracy=[0.66] * 9 + [0.8] * 6)) == []
-    assert diagnose(history(itm_accuracy=[0.66] * 15, warmup_itm=[0.5] * 15)) == []
-
-
 def test_a_loss_that_fades_by_its_schedule_makes_no_other_dominate():
-    assert diagnose(history(grad_norm_lm=[1, 1], grad_norm_itc=[0.1, 0], scheduled_itc=[0.1, 0])) == []
+    assert diagnose(history(grad_norm_mine=[1, 1], grad_norm_lm=[0.1, 0], scheduled_lm=[0.1, 0])) == []
 
 
 def test_one_weak_loss_does_not_drag_the_others_down():

@@ -85,7 +85,7 @@ def test_new_heads_learn_before_their_gradient_reaches_the_towers(tmp_path):
         return {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
 
     heads = {"vision_proj", "text_proj", "itm_head", "losses"}
-    assert moved_by_one_step() == heads
+    assert moved_by_one_step(head_warmup_steps=1) == heads
     assert moved_by_one_step(head_warmup_steps=0) == heads | {"vision_model", "text_encoder", "text_decoder"}
     assert moved_by_one_step(head_warmup_steps=0, freeze_vision=True) == heads | {
         "text_encoder",

@@ -114,6 +114,10 @@ class StreamSampler:
     process: int
     processes: int
     seed: int
+    rounds_of_a_step: int = 1
+
+    def rounds_per_step(self) -> list[int]:
+        return [self.rounds_of_a_step] * (self.rounds // self.rounds_of_a_step)
 
     def __len__(self) -> int:
         return self.rounds

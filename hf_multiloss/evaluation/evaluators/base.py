@@ -1,17 +1,15 @@
 """What the trainer needs to score a task."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from hf_multiloss.data.records import Record, captions_of
+from hf_multiloss.data.records import Record, captions_of, questions_of
+from hf_multiloss.inference.revisits import Revisit
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.objective.step import Place
-
-# Gives the image keys and image states of this process's batches once more.
-Revisit = Callable[[], Iterable[tuple[Tensor, Tensor]]]
 
 
 @dataclass
@@ -19,7 +17,7 @@ class Evaluator:
     """Scores one set of records, given in order and without their images.
 
     Attributes:
-        rerank_top_k: The number of each query's best items that ITM reorders.
+        rerank_top_k: The number of each query's best items that are reordered.
         candidates: The answers to choose from, in place of writing them.
     """
 
@@ -39,7 +37,7 @@ class Evaluator:
 
     def best_metric(self) -> str | None:
         """The one that chooses the best model, unless no active loss works towards it."""
-        raise NotImplementedError
+        return None
 
     def predict(self, batch: Mapping[str, Tensor], images: EncodedImages, place: Place) -> Any:
         """What `finish` needs of one micro-batch. It is sent to every process, so keep it on the CPU."""
@@ -60,6 +58,12 @@ class Evaluator:
 
     def _cases_of(self, record: Record) -> Iterator[dict[str, Any]]:
         yield {"references": list(captions_of(record))}
+
+    def _texts_of(self, record: Record) -> Sequence[str]:
+        """Those that ITC and ITM compare with its image."""
+        if self.model.task.answers:
+            return [question.with_best_answer for question in questions_of(record)]
+        return captions_of(record)
 
     def _losses_on(self, part: str) -> list[str]:
         return [name for name, loss in self.model.losses.active.items() if part in loss.parts]

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from hf_multiloss.evaluation.evaluators.base import Evaluator, Revisit
+from hf_multiloss.evaluation.evaluators.base import Evaluator
 from hf_multiloss.evaluation.metrics.caption import METRICS, caption_scores
 from hf_multiloss.inference.captions import write_captions
+from hf_multiloss.inference.revisits import Revisit
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.objective.step import Place
 

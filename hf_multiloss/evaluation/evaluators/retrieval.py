@@ -1,5 +1,6 @@
 """Scoring retrieval both ways, and classification where the model has a head for it."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
@@ -9,13 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_multiloss.common.chance import CHANCE, ITC_AUROC
 from hf_multiloss.common.keys import stable_key
-from hf_multiloss.common.processes import from_all_processes
 from hf_multiloss.data.batches.ids import tokenize
-from hf_multiloss.data.records import Record, captions_of, label_of
-from hf_multiloss.evaluation.evaluators.base import Evaluator, Revisit
+from hf_multiloss.data.records import Record, label_of
+from hf_multiloss.evaluation.evaluators.base import Evaluator
 from hf_multiloss.evaluation.metrics.recall import RANKS, Ranking
-from hf_multiloss.inference.embeddings import embed_images, match_log_odds
+from hf_multiloss.inference.embeddings import embed_images
+from hf_multiloss.inference.reranking import LIKELIHOOD, NO_RERANKER, chosen_reranker, rerankers
+from hf_multiloss.inference.revisits import PairWork, Revisit, for_pairs
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.objective.step import Place, number_distinct
@@ -33,6 +36,16 @@ class Seen(NamedTuple):
     texts: Tensor  # for each caption
 
 
+class Items(NamedTuple):
+    """The set's distinct images and texts, and the rankings between them."""
+
+    image_keys: Tensor
+    texts: list[str]
+    image_of_record: Tensor
+    to_text: Ranking
+    to_image: Ranking
+
+
 class RetrievalEvaluator(Evaluator):
     """Equal images are one item, and so are equal texts. A text counts as a query as often as it stands.
 
@@ -41,12 +54,13 @@ class RetrievalEvaluator(Evaluator):
 
     @property
     def revisits_images(self) -> bool:
-        return self.rerank_top_k > 0 and self._ranks and self.model.is_trained("itm_head")
+        choices = (*rerankers(self.model, self.processor), NO_RERANKER)
+        return self.rerank_top_k > 0 and self._ranks and chosen_reranker(self.model) in choices
 
     def metric_names(self) -> list[str]:
         recalls = [*RECALLS, "mean_recall"] * self._ranks
         reranked = [RERANKED + name for name in recalls if self.revisits_images]
-        return [*["accuracy"] * self._classifies, *recalls, *reranked]
+        return [*["accuracy"] * self._classifies, *recalls, *reranked, *[ITC_AUROC] * self._ranks]
 
     def best_metric(self) -> str | None:
         if self._classifies and self._losses_on("classifier"):
@@ -59,7 +73,8 @@ class RetrievalEvaluator(Evaluator):
             classes = self.model.class_logits(images).argmax(1).cpu()
         if self._ranks:
             image_embeds = embed_images(self.model, images)
-            if (known := place.step.embeddings.get("texts")) is not None:
+            known = place.step.embeddings.get("texts")
+            if known is not None and place.pairs == len(batch["input_ids"]):
                 texts = known[place.span].to("cpu", copy=True)  # a pickled slice would hold the whole table
             else:
                 projected = self.model.project_texts(batch["input_ids"], batch["attention_mask"].bool())
@@ -71,14 +86,25 @@ class RetrievalEvaluator(Evaluator):
         metrics, predictions = self._rank(seen, revisit) if self._ranks else ({}, [])
         if self._classifies:
             predictions = [self.model.classes[number] for number in seen.classes.tolist()]
-            hits = [
-                [name] == case["references"] for name, case in zip(predictions, self.cases(), strict=True)
-            ]
-            metrics = {"accuracy": fmean(hits), **metrics}
+            labels = [case["references"][0] for case in self.cases()]
+            hits = [name == label for name, label in zip(predictions, labels, strict=True)]
+            commonest = max(Counter(labels).values()) / len(labels)
+            metrics = {"accuracy": fmean(hits), CHANCE + "accuracy": commonest, **metrics}
         return metrics, predictions
 
     def _rank(self, seen: Seen, revisit: Revisit) -> tuple[dict[str, float], list[str]]:
-        groups = [captions_of(record) for record in self.records]
+        items = self._items(seen)
+        to_text, to_image = items.to_text, items.to_image
+        recalls = to_text.recall() + to_image.recall()
+        metrics = _named(recalls) | _named(to_text.chance() + to_image.chance(), CHANCE)
+        if self.revisits_images:
+            metrics |= _named(self._reranked(items, revisit) or recalls, RERANKED)
+        metrics |= {ITC_AUROC: to_image.auroc(), CHANCE + ITC_AUROC: 0.5}
+        best = to_text.best_items()
+        return metrics, [items.texts[best[image]] for image in items.image_of_record.tolist()]
+
+    def _items(self, seen: Seen) -> Items:
+        groups = [self._texts_of(record) for record in self.records]
         captions = [caption for group in groups for caption in group]
         # By spelling, not by token ids: texts that the tokenizer cannot tell apart must tie, not merge.
         text_keys = torch.tensor([stable_key("".join(caption.casefold().split())) for caption in captions])
@@ -87,34 +113,34 @@ class RetrievalEvaluator(Evaluator):
         images, texts = seen.images[first_of_image], seen.texts[first_of_text]
         image_of_pair = image_of_record.repeat_interleave(torch.tensor(list(map(len, groups))))
         right = torch.stack([image_of_pair, text_of_pair], 1)
-        to_text = Ranking(images, texts, right, torch.ones(len(images)))
-        to_image = Ranking(texts, images, right.flip(1), text_of_pair.bincount())
-        metrics = _named(to_text.recall() + to_image.recall())
+        return Items(
+            seen.image_keys[first_of_image],
+            [captions[pair] for pair in first_of_text.tolist()],
+            image_of_record,
+            Ranking(images, texts, right, torch.ones(len(images))),
+            Ranking(texts, images, right.flip(1), text_of_pair.bincount()),
+        )
 
-        captions = [captions[pair] for pair in first_of_text.tolist()]
-        if self.revisits_images:
-            first, second = to_text.shortlist(self.rerank_top_k), to_image.shortlist(self.rerank_top_k)
-            pairs, copies = torch.cat([first, second.flip(1)]).unique(dim=0, return_inverse=True)
-            log_odds = self._match(pairs, seen.image_keys[first_of_image], captions, revisit)[copies]
-            recalls = to_text.recall(first, log_odds[: len(first)])
-            metrics |= _named(recalls + to_image.recall(second, log_odds[len(first) :]), RERANKED)
-        best = to_text.best_items()
-        return metrics, [captions[best[image]] for image in image_of_record.tolist()]
+    def _reranked(self, items: Items, revisit: Revisit) -> list[float] | None:
+        """None if the model is best off without."""
+        if (name := chosen_reranker(self.model)) == NO_RERANKER:
+            return None
+        first, second = (way.shortlist(self.rerank_top_k) for way in (items.to_text, items.to_image))
+        pairs, copies = torch.cat([first, second.flip(1)]).unique(dim=0, return_inverse=True)
+        evidence = self._evidence(rerankers(self.model, self.processor)[name], pairs, items, revisit)
+        if name == LIKELIHOOD:  # A short text is likelier than a long one, whatever the image.
+            means = torch.zeros(len(items.texts)).scatter_reduce(
+                0, pairs[:, 1], evidence, "mean", include_self=False
+            )
+            evidence = evidence - means[pairs[:, 1]]
+        for_texts, for_images = evidence[copies].split([len(first), len(second)])
+        return items.to_text.recall(first, for_texts) + items.to_image.recall(second, for_images)
 
-    def _match(self, pairs: Tensor, image_keys: Tensor, captions: list[str], revisit: Revisit) -> Tensor:
-        """ITM's log-odds for (image, text) pairs sorted by image. Each process scores its own images."""
-        ids, device = tokenize(self.processor.tokenizer, captions), self.model.device
-        groups = pairs[:, 1].split(pairs[:, 0].bincount(minlength=len(image_keys)).tolist())
-        waiting = {key: texts for key, texts in zip(image_keys.tolist(), groups, strict=True) if len(texts)}
-        mine = {}
-        for keys, states in revisit():
-            for key, state in zip(keys.tolist(), states, strict=True):
-                if key in waiting and key not in mine:
-                    texts = [ids[text] for text in waiting[key].tolist()]
-                    rows = torch.zeros(len(texts), dtype=torch.long, device=device)
-                    mine[key] = match_log_odds(self.model, EncodedImages(state[None].to(device)), texts, rows)
-        scored = {key: values for part in from_all_processes(mine) for key, values in part.items()}
-        return torch.cat([torch.empty(0), *(scored[key] for key in waiting)])
+    def _evidence(self, work: PairWork, pairs: Tensor, items: Items, revisit: Revisit) -> Tensor:
+        """For (image, text) pairs."""
+        ids = tokenize(self.processor.tokenizer, items.texts)
+        texts = [ids[text] for text in pairs[:, 1].tolist()]
+        return for_pairs(work, items.image_keys[pairs[:, 0]], texts, revisit, self.model.device)
 
     def _cases_of(self, record: Record) -> Iterator[dict[str, Any]]:
         if not self._classifies:

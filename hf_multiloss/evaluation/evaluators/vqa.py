@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from hf_multiloss.data.records import Record, questions_of
-from hf_multiloss.evaluation.evaluators.base import Evaluator, Revisit
+from hf_multiloss.evaluation.evaluators.base import Evaluator
 from hf_multiloss.evaluation.metrics.vqa import metric_names, vqa_scores
 from hf_multiloss.inference.answers import Answerer
+from hf_multiloss.inference.revisits import Revisit
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.objective.step import Place
 

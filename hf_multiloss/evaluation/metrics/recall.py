@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_multiloss.inference.embeddings import reranking_score
+from hf_multiloss.inference.reranking import reranking_score
 
 RANKS = (1, 5, 10)
 SCORES_AT_ONCE = 2**22
@@ -53,17 +53,39 @@ class Ranking:
             pairs.append((scores > cut).nonzero() + torch.tensor([start, 0]))
         return torch.cat(pairs)
 
-    def recall(self, shortlist: Tensor | None = None, log_odds: Tensor | None = None) -> list[float]:
-        """At each of `RANKS`. A shortlist goes ahead of all other items, reordered by ITM's log-odds."""
+    def recall(self, shortlist: Tensor | None = None, evidence: Tensor | None = None) -> list[float]:
+        """At each of `RANKS`. A shortlist goes ahead of all other items, reordered by a re-ranker."""
         chances = []
         for start, scores in self._blocks():
-            right = torch.zeros(scores.shape, dtype=torch.bool)
-            right[_in_block(self.right, start, len(scores))[1]] = True
-            if shortlist is not None and log_odds is not None:
+            if shortlist is not None and evidence is not None:
                 inside, cells = _in_block(shortlist, start, len(scores))
-                scores[cells] = AHEAD_OF_ANY_COSINE + reranking_score(log_odds[inside], scores[cells])
-            chances.append(hit_chances(scores, right))
-        return (self.weights.double() @ torch.cat(chances) / self.weights.sum()).tolist()
+                scores[cells] = AHEAD_OF_ANY_COSINE + reranking_score(evidence[inside], scores[cells])
+            chances.append(hit_chances(scores, self._is_right(start, scores)))
+        return self._mean(torch.cat(chances)).tolist()
+
+    def chance(self) -> list[float]:
+        """The recalls of a random order."""
+        right, taken = self.right.unique(dim=0)[:, 0].bincount()[:, None], torch.arange(max(RANKS)).double()
+        wrong_here = (len(self.items) - right - taken).clamp(min=0) / (len(self.items) - taken).clamp(min=1)
+        return self._mean(1 - wrong_here.cumprod(1)[:, [rank - 1 for rank in RANKS]]).tolist()
+
+    def auroc(self) -> float:
+        """How often a query's right item is ahead of a wrong one. A tie counts half."""
+        shares = []
+        for start, scores in self._blocks():
+            scores, right = scores.nan_to_num(-2), self._is_right(start, scores)
+            wrong = scores.where(~right, torch.inf).sort(1).values
+            beaten = sum(torch.searchsorted(wrong, scores, side=side) for side in ("left", "right")) / 2
+            shares.append(((beaten * right).sum(1) / right.sum(1) / (~right).sum(1)).nan_to_num(0.5))
+        return float(self._mean(torch.cat(shares).double()))
+
+    def _mean(self, of_queries: Tensor) -> Tensor:
+        return self.weights.double() @ of_queries / self.weights.sum()
+
+    def _is_right(self, start: int, scores: Tensor) -> Tensor:
+        right = torch.zeros(scores.shape, dtype=torch.bool)
+        right[_in_block(self.right, start, len(scores))[1]] = True
+        return right
 
     def _blocks(self) -> Iterator[tuple[int, Tensor]]:
         rows, items = max(1, SCORES_AT_ONCE // len(self.items)), self.items.double().T

@@ -49,8 +49,17 @@ POSITIVE = (
     "memory_limit_gb",
     "normalize_scale",
 )
-RATES = ("learning_rate", "vision_learning_rate", "head_learning_rate")
-NOT_NEGATIVE = (*RATES, "head_warmup_steps", "rerank_top_k", "monitor_steps", "feature_cache_gb")
+MOST_IMAGES_FOR_HEADS = 8192  # solving holds a table of images by texts
+RATES = ("learning_rate", "encoder_learning_rate", "vision_learning_rate", "head_learning_rate")
+NOT_NEGATIVE = (
+    *RATES,
+    "head_fit_images",
+    "head_warmup_steps",
+    "compared_texts_per_image",
+    "rerank_top_k",
+    "monitor_steps",
+    "feature_cache_gb",
+)
 
 
 @dataclass
@@ -85,11 +94,20 @@ class MultiLossArguments(TrainingArguments):
     label_smoothing_factor: float = flag(0.1, "Label smoothing of the preset's LM.")
 
     learning_rate: float = flag(None, "Peak rate of the pretrained weights: 1e-4; VQA 5e-5; LoRA 5e-4.")
+    encoder_learning_rate: float = flag(
+        None, "Of the text encoder's weights that only new heads reach. By default a tenth of learning_rate."
+    )
     vision_learning_rate: float = flag(
         None, "Of the vision tower. As learning_rate, but BLIP's is 1e-5 if neither is given."
     )
     head_learning_rate: float = flag(1e-3, "Peak rate of newly made heads and of the losses' parameters.")
-    head_warmup_steps: int | None = flag(None, "Steps until new heads' gradient reaches the towers in full.")
+    head_fit_images: int | None = flag(
+        None,
+        "Images on which new heads are solved for. By default it suits the run. 0 for none.",
+    )
+    head_warmup_steps: int | None = flag(
+        None, "New heads' gradient reaches the towers only after these steps, and then in full."
+    )
     warmup_steps: float = flag(0.1, "Steps of learning-rate warm-up, or below 1 their share of the run.")
     weight_decay: float = flag(0.05, "AdamW's decay of weight matrices.")
     freeze_vision: bool = flag(False, "Leave the vision tower as it is.")
@@ -111,6 +129,9 @@ class MultiLossArguments(TrainingArguments):
     gradient_checkpointing: bool | None = switch("The same as activation_checkpointing.")
     exact_accumulation: bool = flag(True, "ITC and ITM see the whole step, at the cost of a first pass.")
     max_texts_per_image: int | None = flag(None, "Draw at most this many of an image's texts in a step.")
+    compared_texts_per_image: int | None = flag(
+        None, "ITC and ITM get a draw of this many of an image's texts. 0 for all. A preset has 1."
+    )
     feature_cache_gb: float = flag(2.0, "Host memory for reusing a frozen vision tower's output. 0 for none.")
     memory_limit_gb: float | None = flag(
         None, "Memory to fit the step into. By default what the GPU has free."
@@ -252,6 +273,10 @@ class MultiLossArguments(TrainingArguments):
         for name in BATCH_SIZES + POSITIVE:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"--{name} is {value}. Give a positive number.")
+        if (self.head_fit_images or 0) > MOST_IMAGES_FOR_HEADS:
+            raise InputError(
+                f"--head_fit_images is {self.head_fit_images}. Give at most {MOST_IMAGES_FOR_HEADS:,}."
+            )
         for name in NOT_NEGATIVE:
             if not (getattr(self, name) or 0) >= 0:
                 raise InputError(f"--{name} is {getattr(self, name)}. It cannot be negative.")

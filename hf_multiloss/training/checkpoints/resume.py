@@ -16,6 +16,7 @@ from hf_multiloss.common.run_files import FACTS, read_object
 from hf_multiloss.common.staging import CONFIG
 from hf_multiloss.data.fingerprint import Fingerprint
 from hf_multiloss.data.records import Records
+from hf_multiloss.losses.contrastive import ContrastiveLoss
 from hf_multiloss.models.config import CAPTION_PROMPT
 from hf_multiloss.training.hardware.zero import zero_stage
 
@@ -31,8 +32,10 @@ PUBLIC_SETTINGS = (
 
 FORMAT = 2
 # A checkpoint's optimizer would overrule the first of these, and its best score was taken by the last.
-RATES = ("learning_rate", "vision_learning_rate", "head_learning_rate")
+RATES = ("learning_rate", "encoder_learning_rate", "vision_learning_rate", "head_learning_rate")
 CHOOSING = ("metric_for_best_model", "greater_is_better")
+OF_HEADS = ("head_fit_images", "compared_texts_per_image")
+WARMUP_OF_FORMAT_1 = 200
 KEPT = (
     *RATES,
     "weight_decay",
@@ -81,7 +84,10 @@ class RunFacts:
                 for option, value in (vars(loss) | {"weight": model.losses.weights[name]}).items()
                 if option in inspect.signature(type(loss)).parameters and isinstance(value, str | int | float)
             },
-            **{name: getattr(args, name) for name in ("loss_schedule", "loss_balancing", "normalize_loss")},
+            **{
+                name: getattr(args, name)
+                for name in ("loss_schedule", "loss_balancing", "normalize_loss", *OF_HEADS)
+            },
             "prompt": model.contents.prompt,
             "task": model.task.name,
             "the classes' hash": stable_key(*model.classes),
@@ -119,6 +125,7 @@ class RunFacts:
         """The checkpoint's facts, if this run can go on from them."""
         saved, settings = RunFacts.read(checkpoint), dict(self.settings)
         if saved.format == 1:
+            settings |= _keep_training_of_format_1(model, args)
             saved.settings |= _optimizer_of_format_1(checkpoint, settings)
             settings["prompt"] = _keep_defaults_of_format_1(checkpoint, model, collator, args)
         if args.skip_bad_records:
@@ -156,6 +163,18 @@ def _optimizer_of_format_1(checkpoint: Path, settings: Mapping[str, Any]) -> dic
     rates = {group["initial_lr"] for group in groups if "initial_lr" in group}
     found = {} if rates <= {settings[name] for name in RATES} else {"learning_rate": sorted(rates)}
     return found | {"weight_decay": max(group.get("weight_decay", 0) for group in groups)}
+
+
+def _keep_training_of_format_1(model: Any, args: Any) -> dict[str, Any]:
+    """It had random heads behind a warm-up, all texts compared, one rate for text, and the authors' queue."""
+    kept = {**dict.fromkeys(OF_HEADS, 0), "encoder_learning_rate": args.learning_rate}
+    vars(args).update(kept)
+    if args.head_warmup_steps is None:
+        args.head_warmup_steps = WARMUP_OF_FORMAT_1
+    for loss in model.losses.active.values():
+        if isinstance(loss, ContrastiveLoss):
+            loss.recentre_queue = False
+    return kept
 
 
 def _keep_defaults_of_format_1(checkpoint: Path, model: Any, collator: Any, args: Any) -> str:

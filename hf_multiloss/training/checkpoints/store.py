@@ -94,8 +94,10 @@ class CheckpointStore(TrainerCallback):
                 self.model_files = [one.relative_to(stage).as_posix() for one in files]
         self.last_saved = path
 
-    def save_checkpoint(self, folder: Path, state: TrainerState, write: Callable[[], None]) -> Path:
-        """`write` is `Trainer`'s own way, which writes under `output_dir` and pushes."""
+    def save_checkpoint(
+        self, folder: Path, state: TrainerState, write: Callable[[], None], add: Callable[[Path], None]
+    ) -> Path:
+        """`write` is `Trainer`'s own way, which writes under `output_dir` and pushes. `add` adds to it."""
         args, best = self._args, state.best_model_checkpoint
         checkpoint, best_here = (
             folder / f"checkpoint-{n}" for n in (state.global_step, state.best_global_step)
@@ -105,6 +107,7 @@ class CheckpointStore(TrainerCallback):
             wait_for_all()
             with _diverted(args, stage):
                 write()
+            add(stage / checkpoint.name)
             self._set_earlier_run_aside(self.folder(folder))
             wait_for_all()
             state.best_model_checkpoint = (

@@ -46,7 +46,7 @@ class ModelHandle:
             return model
         whole = self.whole(self._device)
         whole = whole.get_base_model() if self.has_adapter else whole
-        whole.new_parts = model.new_parts
+        whole.new_parts, whole.head_reach = model.new_parts, model.head_reach
         whole.losses.load_run_state(model.losses.run_state)
         if model.is_activation_checkpointing:
             whole.activation_checkpointing_enable()

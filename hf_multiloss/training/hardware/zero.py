@@ -71,6 +71,12 @@ def zero_stage(args: Any) -> int:
     return plugin.get_value("zero_optimization.stage", 0) if plugin else 0
 
 
+def take_up_changed_weights(args: Any, optimizer: Any) -> None:
+    """ZeRO's optimizer has its own copy of the weights, which its next step would put back."""
+    if zero_stage(args):
+        optimizer.optimizer.refresh_fp32_params()
+
+
 class AdjustEngine(TrainerCallback):
     """In fp16, gives the fp32 ZeRO optimizer the loss scaling of torch's `GradScaler`. Checkpoints hold it.
 

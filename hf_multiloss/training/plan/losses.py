@@ -53,9 +53,18 @@ def choose_losses(
     return chosen, dict.fromkeys(chosen, 0.0) | weights
 
 
+def compared_texts(losses: str | Mapping[str, Loss] | None, args: Any) -> int:
+    """How many of an image's texts a step compares, or 0 for all, as a loss of the user's own expects."""
+    if args.compared_texts_per_image is not None:
+        return args.compared_texts_per_image
+    is_own = isinstance(losses, Mapping) or any("class" in one for one in read_options(args.losses).values())
+    return 0 if is_own else 1
+
+
 def _preset(task: Task, args: Any) -> dict[str, Loss]:
     temperature = _given({flag: getattr(args, flag) for flag in ("temperature", "learn_temperature")})
     contrast = temperature | _given({flag: getattr(args, f"itc_{flag}") for flag in ITC_FLAGS})
+    contrast["recentre_queue"] = True
     known: dict[str, tuple[Any, dict[str, Any]]] = {
         "lm": (LanguageModelingLoss, {"label_smoothing": args.label_smoothing_factor}),
         "itc": (ContrastiveLoss, contrast),

@@ -74,10 +74,12 @@ def monitor_bytes(model: Any, stage: int = 0) -> float:
     return sketches + trained * (stage > 1) + weights * (stage == 3)
 
 
-def activation_bytes(model: Any, batch: dict[str, Any], precision: str, checkpointing: bool) -> float:
+def activation_bytes(
+    model: Any, batch: dict[str, Any], precision: str, checkpointing: bool, compared_texts: int | None = None
+) -> float:
     """The peak of one forward and backward pass above `state_bytes`. It leaves the model as it was."""
     was_training, was_checkpointing = model.training, model.is_activation_checkpointing
-    place = Step([batch], seed=0).places[0]
+    place = Step([batch], seed=0, texts_per_image=compared_texts or None).places[0]
     if checkpointing and not was_checkpointing:
         model.activation_checkpointing_enable()
     try:
@@ -117,7 +119,10 @@ def fit_to_memory(model: Any, records: Records, collate: Callable, args: MultiLo
             batch = _all_distinct(collate(heaviest[:size]), model)
             batch.pop("faults", None)  # the run reports them when it meets them
             batch["filler"] = torch.tensor(False)
-            needed = (state + activation_bytes(model, batch, args.precision, checkpointing)) / USABLE_SHARE
+            peak = activation_bytes(
+                model, batch, args.precision, checkpointing, args.compared_texts_per_image
+            )
+            needed = (state + peak) / USABLE_SHARE
         if all(from_all_processes(needed <= limit)):
             if way != asked:
                 args.say(

@@ -71,12 +71,12 @@ def attach_losses(
     model: MultiLossModel,
     task: Task,
     args: MultiLossArguments,
-    losses: str | Mapping[str, Loss] | None,
+    losses: str | Task | Mapping[str, Loss],
     data: RunData,
 ) -> None:
     """Gives the model its losses, and the parts that they need."""
     set_seed(args.seed)  # before losses, heads and adapters are made
-    chosen, weights = choose_losses(model.losses.active or task if losses is None else losses, args)
+    chosen, weights = choose_losses(losses, args)
     used = [one for name, one in chosen.items() if isinstance(one, Loss) and weights.get(name, one.weight)]
     if data.records is not None and any("classifier" in loss.parts for loss in used):
         model.set_classes(find_classes(data.sets, model.classes))
@@ -99,7 +99,7 @@ def fit_to_texts(model: Any, processor: Any, args: MultiLossArguments, data: Run
                 args.say("So the word embeddings train in full. --extend_vocabulary False avoids both.")
         if new or accents != getattr(tokenizer, "strip_accents", None):  # one [UNK] may now be many tokens
             data.check(model.task.texts, limits_of(model, processor))
-    if model.task.writes:
+    if model.task.writes or "text_decoder" in model.losses.parts:
         settings = partial(search_settings, model, limits_of(model, processor).prompt_tokens)
         given = {name: getattr(args, name) for name in SEARCH_FLAGS}
         longest = max((length for one in data.surveys for length in one.target_lengths), default=0)

@@ -5,25 +5,27 @@ from typing import Any, NamedTuple
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.models.base import MultiLossModel
-from hf_multiloss.tasks import Task
 from hf_multiloss.training.arguments import MultiLossArguments
+from hf_multiloss.training.hardware.model_handle import ModelHandle
 
 LORA_LEARNING_RATE = 5e-4
+SLOWDOWN = 10  # at the full rate, the encoder's first steps undo a solved head
 
 
 class Rates(NamedTuple):
     learning_rate: float
+    encoder_learning_rate: float
     vision_learning_rate: float
     head_learning_rate: float
     weight_decay: float
 
 
-def choose_rates(task: Task, args: MultiLossArguments, with_lora: bool, options: Mapping[str, Any]) -> Rates:
+def choose_rates(model: ModelHandle, args: MultiLossArguments, options: Mapping[str, Any]) -> Rates:
     """The vision tower follows a rate that is given. The trainer's `options` may hold an optimizer."""
     if (optimizer := options.get("optimizers", [None])[0]) is not None:
         first = optimizer.param_groups[0]
         rate = float(first.get("initial_lr", first["lr"]))
-        return Rates(rate, rate, rate, first.get("weight_decay", 0.0))
+        return Rates(rate, rate, rate, rate, first.get("weight_decay", 0.0))
     own: Any = (options.get("optimizer_cls_and_kwargs") or (None, {}))[1]
     for name, flag in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
         if name in own and getattr(args, flag) not in (own[name], getattr(type(args), flag)):
@@ -31,10 +33,15 @@ def choose_rates(task: Task, args: MultiLossArguments, with_lora: bool, options:
                 f"{flag} is {getattr(args, flag)}, but the optimizer's {name} is {own[name]}. Give one."
             )
     rate = own.get("lr", args.learning_rate)
-    rate = LORA_LEARNING_RATE if rate is None and with_lora else rate
-    text, vision = task.learning_rates if rate is None else (rate, rate)
+    # A rate is meant for the encoder too if it is the optimizer's own, or new heads are all that trains.
+    is_for_encoder = "lr" in own or (rate is not None and not model.plain.has_steering_loss())
+    is_slowed = args.head_warmup_steps is None and not is_for_encoder
+    rate = LORA_LEARNING_RATE if rate is None and model.has_adapter else rate
+    text, vision = model.plain.task.learning_rates if rate is None else (rate, rate)
     vision = vision if args.vision_learning_rate is None else args.vision_learning_rate
-    return Rates(text, vision, args.head_learning_rate, own.get("weight_decay", args.weight_decay))
+    encoder = text / (SLOWDOWN if is_slowed and model.plain.encoder_behind_new_heads() else 1)
+    encoder = encoder if args.encoder_learning_rate is None else args.encoder_learning_rate
+    return Rates(text, encoder, vision, args.head_learning_rate, own.get("weight_decay", args.weight_decay))
 
 
 def describe_own_optimizer(options: Mapping[str, Any]) -> str | None:
@@ -56,8 +63,10 @@ def parameter_groups(model: MultiLossModel, args: MultiLossArguments) -> list[di
     """The text towers come first, since Trainer logs the first group's rate. Only matrices decay."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     vision, new = set(model.vision_model.parameters()), set(model.new_parameters())
+    slowed = model.encoder_behind_new_heads() if args.encoder_learning_rate != args.learning_rate else set()
+    texts = [(set(trained) - vision - new - slowed, args.learning_rate), (slowed, args.encoder_learning_rate)]
     rates = [
-        (set(trained) - vision - new, args.learning_rate),
+        *(texts if model.has_steering_loss() else reversed(texts)),
         (vision, args.vision_learning_rate),
         (new, args.head_learning_rate),
     ]

@@ -19,7 +19,7 @@ from hf_multiloss.training.plan.optimizer import Rates, choose_rates, describe_o
 from hf_multiloss.training.plan.records import RunData
 from hf_multiloss.training.step.broken_records import CarefulCollator
 from hf_multiloss.training.step.loader import training_sampler
-from hf_multiloss.training.validator import evaluator_for
+from hf_multiloss.training.validation.scoring import evaluators_for
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class RunPlan:
     rates: Rates
     cadence: Cadence
     micro_batches: MicroBatches
+    compared_texts_per_image: int
     has_buffers: bool
     judge: Judge
     facts: RunFacts
@@ -46,12 +47,13 @@ class RunPlan:
         data: RunData,
         args: MultiLossArguments,
         options: Mapping[str, Any],
+        compared_texts: int,
     ) -> Self:
         plain, records, is_streamed = model.plain, data.records, data.stream is not None
         metrics = [
             f"{set_name}_{name}" if set_name else name
             for set_name, one in data.evaluation.items()
-            for name in _metrics(evaluator_for(plain, processor, one, args), args)
+            for name in _metrics(evaluators_for(plain, processor, one, args), args)
         ]
         # A stream has no epochs for evaluations to wait for.
         epoch = (
@@ -72,23 +74,33 @@ class RunPlan:
         ):
             known = ", ".join(metrics)
             raise InputError(f'--metric_for_best_model: no metric is called "{name}". Choose from {known}.')
-        micro_batches = MicroBatches.asked(args)
+        micro_batches, chosen = MicroBatches.asked(args), copy.copy(args)
+        chosen.compared_texts_per_image = compared_texts
         if records is not None:
             careful = CarefulCollator.of(collator, plain, processor, records, trains=False)
-            micro_batches = fit_to_memory(plain, records, careful, args)
-        rates = choose_rates(plain.task, args, model.has_adapter, options)
-        chosen = copy.copy(args)
+            micro_batches = fit_to_memory(plain, records, careful, chosen)
+        rates = choose_rates(model, args, options)
         vars(chosen).update(rates._asdict() | cadence._asdict())
         size = "a stream" if is_streamed else len(records or ())
         facts = RunFacts.of(
             model.trained, processor, chosen, size, data.named, describe_own_optimizer(options)
         )
         judge = _judge(plain, cadence, metrics)
-        return cls(plain.task, rates, cadence, micro_batches, bool(list(plain.buffers())), judge, facts)
+        return cls(
+            plain.task,
+            rates,
+            cadence,
+            micro_batches,
+            compared_texts,
+            bool(list(plain.buffers())),
+            judge,
+            facts,
+        )
 
     def applied_to(self, args: MultiLossArguments) -> MultiLossArguments:
         """A copy. The user's arguments stay as they are."""
         choices = self.rates._asdict() | self.cadence._asdict() | self.micro_batches._asdict()
+        choices["compared_texts_per_image"] = self.compared_texts_per_image
         if self.has_buffers and args.ddp_broadcast_buffers is None:
             choices["ddp_broadcast_buffers"] = (
                 False  # it would overwrite a loss's state with that of process 0
@@ -96,11 +108,11 @@ class RunPlan:
         return args.settled(choices)
 
 
-def _metrics(evaluator: Evaluator, args: MultiLossArguments) -> list[str]:
+def _metrics(evaluators: list[Evaluator], args: MultiLossArguments) -> list[str]:
     """What an evaluation gives. The first one chooses the best model."""
-    names = ["loss", *(f"loss_{name}" for name in evaluator.model.losses.active)]
-    names += [] if args.prediction_loss_only else evaluator.metric_names()
-    best = evaluator.best_metric()
+    names = ["loss", *(f"loss_{name}" for name in evaluators[0].model.losses.active)]
+    names += [] if args.prediction_loss_only else [name for one in evaluators for name in one.metric_names()]
+    best = evaluators[0].best_metric()
     return sorted(names, key=lambda name: name != best)
 
 

@@ -13,6 +13,7 @@ from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.unsupported import refuse_flags_of_other_tasks
 from hf_multiloss.training.hardware.device import compile_layers
 from hf_multiloss.training.hardware.model_handle import ModelHandle
+from hf_multiloss.training.plan.losses import compared_texts
 from hf_multiloss.training.plan.model import (
     attach_losses,
     choose_task,
@@ -57,11 +58,12 @@ def prepare_run(
     refuse_flags_of_other_tasks(task, args)
     collator = make_collator(model, processor, task, args, own_collator)
     data.check(task.texts, limits_of(model, processor))
-    attach_losses(model, task, args, losses, data)
+    losses = (model.losses.active or None) if losses is None else losses
+    attach_losses(model, task, args, task if losses is None else losses, data)
     fit_to_texts(model, processor, args, data)
     handle = ModelHandle(model, choose_what_trains(model, args, peft_config), args)
     check_optimizer(handle.trained, options.get("optimizers", [None])[0])
-    plan = RunPlan.of(handle, processor, collator, data, args, options)
+    plan = RunPlan.of(handle, processor, collator, data, args, options, compared_texts(losses, args))
     if args.torch_compile:
         compile_layers(model, backend=args.torch_compile_backend or "inductor", mode=args.torch_compile_mode)
     return handle, collator, plan

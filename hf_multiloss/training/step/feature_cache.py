@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from hf_multiloss.objective.autograd import leaving_no_trace
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.device import GIB, autocast
 from hf_multiloss.training.hardware.zero import zero_stage
+
+Keeping = Literal["always", "once", "never"]
 
 
 @torch.no_grad()
@@ -35,6 +37,7 @@ class FeatureCache:
         # Under ZeRO-3 every process must run the tower, whatever it has kept.
         self._is_usable = args.feature_cache_gb > 0 and zero_stage(args) < 3
         self._kept: dict[int, Tensor] = {}
+        self._ahead: dict[int, Tensor] = {}  # each is used once
         self._was_tried = False
 
     def is_usable(self) -> bool:
@@ -42,28 +45,37 @@ class FeatureCache:
         self._is_usable &= not any(weight.requires_grad for weight in self._model.vision_model.parameters())
         return self._is_usable
 
-    def states(self, pixel_values: Tensor) -> Tensor:
+    def states(self, pixel_values: Tensor, keep: Keeping = "always") -> Tensor:
         """As `encode`, but only of the images that are not kept."""
+        if not self.is_usable():
+            return self._encode(pixel_values)
         with ThreadPoolExecutor() as pool:  # in one thread, hashing would take as long as a fast GPU's pass
             keys = list(pool.map(_key_of, pixel_values))
-        missing = {key: row for row, key in enumerate(keys) if key not in self._kept}
         found = {key: self._kept[key] for key in keys if key in self._kept}
-        if missing:
+        found |= {key: self._ahead.pop(key) for key in set(keys) if key in self._ahead}
+        if missing := {key: row for row, key in enumerate(keys) if key not in found}:
             found.update(zip(missing, self._encode(pixel_values[list(missing.values())]), strict=True))
-        for key in missing:
-            if (len(self._kept) + 1) * found[key].nbytes <= self._args.feature_cache_gb * GIB:
-                self._kept[key] = found[key].to("cpu", copy=True)
+        for key in [key for key in found if key not in self._kept and keep != "never"]:
+            if (len(self._kept) + len(self._ahead) + 1) * found[
+                key
+            ].nbytes <= self._args.feature_cache_gb * GIB:
+                (self._kept if keep == "always" else self._ahead)[key] = found[key].to("cpu", copy=True)
         return torch.stack([found[key].to(self._model.device) for key in keys])
 
     def supply(self, batches: Sequence[dict[str, Any]], repeats: bool, has_extra_pass: bool) -> None:
         """Gives a training step's micro-batches their `image_states`, if they will be needed twice.
 
-        That is so with a first pass or a measurement, or if the next epoch `repeats` the pixels.
+        That is so with a first pass or a measurement, if the next epoch `repeats` the pixels, or if the heads
+        were solved on them.
         """
         if self.is_usable() and not self._was_tried:
             self._is_usable, self._was_tried = self._is_same_in_training(batches[0]["pixel_values"][:1]), True
-        for batch in batches if self._is_usable and (repeats or has_extra_pass) else ():
-            states = (self.states if repeats else self._encode)(batch["pixel_values"])
+        is_known = repeats or bool(self._ahead)
+        for batch in batches if self._is_usable and (is_known or has_extra_pass) else ():
+            pixels = batch["pixel_values"]
+            states = (
+                self.states(pixels, "always" if repeats else "never") if is_known else self._encode(pixels)
+            )
             batch["image_states"] = states if len(batches) == 1 else states.cpu()
 
     def _is_same_in_training(self, pixel_values: Tensor) -> bool:

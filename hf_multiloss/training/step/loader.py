@@ -62,7 +62,8 @@ class StepLoader(DataLoader):
 def training_sampler(records: Any, args: MultiLossArguments) -> Any:
     share = args.per_device_train_batch_size, args.process_index, args.world_size, args.sampling_seed
     if is_stream(records):
-        return StreamSampler(records, args.max_steps * args.gradient_accumulation_steps, *share)
+        rounds = args.gradient_accumulation_steps
+        return StreamSampler(records, args.max_steps * rounds, *share, rounds)
     count, step_size = len(records), args.records_per_step
     if args.dataloader_drop_last and count < step_size:
         raise InputError(f"--dataloader_drop_last leaves nothing of {count} records in steps of {step_size}.")

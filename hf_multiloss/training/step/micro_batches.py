@@ -24,11 +24,15 @@ def place_in_step(
     args: MultiLossArguments,
     seed: int,
     looks_across_step: bool,
-    head_reach: float = 1.0,
     exact: bool = True,
 ) -> list[Place]:
     """Gives each of this process's micro-batches what it must know of the others and of other processes."""
-    make_step = partial(Step, process=args.process_index, processes=args.world_size, head_reach=head_reach)
+    make_step = partial(
+        Step,
+        process=args.process_index,
+        processes=args.world_size,
+        texts_per_image=args.compared_texts_per_image or None,
+    )
     step = make_step(batches, seed)
     if len(batches) > 1 and not exact:
         rounds = [make_step([batch], stable_key(seed, n), within=step) for n, batch in enumerate(batches)]

@@ -70,12 +70,12 @@ class StepRunner(TrainerCallback):
         self.cache: FeatureCache | None = None
 
     @contextmanager
-    def training(self) -> Iterator[None]:
+    def training(self) -> Iterator[FeatureCache]:
         self._means, self.cache = LossLog(), FeatureCache(self._model, self._args)
         try:
-            yield
+            yield self.cache
         finally:
-            self.cache = None
+            self.cache, self._model.head_reach = None, 1.0
 
     def prepare(
         self, wrapped: nn.Module, batches: list[dict[str, Any]], state: TrainerState, repeats: bool
@@ -88,6 +88,7 @@ class StepRunner(TrainerCallback):
             batches[0]["filler"] = torch.tensor(False)
         self._means.count_step(has_records)
         wrapped.train()
+        model.contents.forget_scores()
 
         looks_across, exact = model.losses.looks_across_step, args.exact_accumulation
         is_measured = self._weights.wants_measurement(done, state.max_steps)
@@ -96,14 +97,15 @@ class StepRunner(TrainerCallback):
 
         # This runs the first pass, if the step needs one.
         model.losses.start_step(model)
-        seed, reach = stable_key(args.seed, done), head_reach(done, args.head_warmup_steps)
-        places = place_in_step(wrapped, batches, args, seed, looks_across, reach, exact)
+        model.head_reach = head_reach(model, done, args.head_warmup_steps)
+        places = place_in_step(wrapped, batches, args, stable_key(args.seed, done), looks_across, exact)
         batches = [batch | {"place": place} for batch, place in zip(batches, places, strict=True)]
 
-        weights = self._weights.at(done, state.max_steps, reach)
+        weights = self._weights.at(done, state.max_steps)
         self.step = step = PreparedStep(batches, has_records, weights, is_measured)
         if is_measured:
             step.measurement = self._weights.measure(batches)
+            step.weights = self._weights.balancer.curb(weights, step.measurement)
         if args.normalize_loss and len(batches) > 1:
             with torch.no_grad(), leaving_no_trace(model):
                 totals = [step.weighted(wrapped(**send_to_device(batch, args.device))) for batch in batches]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_multiloss.common.dominance import damping
+from hf_multiloss.common.dominance import DOMINANT_RATIO, damping, ratio
 from hf_multiloss.common.processes import sum_over_processes
 from hf_multiloss.objective.objective import Objective
 from hf_multiloss.training.weights.monitor import Measurement
@@ -38,6 +38,10 @@ class Balancer:
     def balance(self, weights: dict[str, float]) -> dict[str, float]:
         return weights
 
+    def curb(self, planned: StepWeights, measurement: Measurement | None) -> StepWeights:
+        """A step's weights, once its own gradients have been measured."""
+        return planned
+
     def learn(self, used: StepWeights, values: Mapping[str, Tensor], measurement: Measurement | None) -> None:
         """From one step. `values` are this process's part of each loss."""
 
@@ -60,10 +64,24 @@ class GradientBalancer(Balancer):
         )
         return {name: weight * factors.get(name, 1) for name, weight in weights.items()}
 
+    def curb(self, planned: StepWeights, measurement: Measurement | None) -> StepWeights:
+        """The running means lag, and the first step has none, so a loss may still dominate this one."""
+        in_full = {
+            name: norm * planned.weights[name] / share
+            for name, norm in (measurement.norms if measurement else {}).items()
+            if norm and (share := planned.warmup.get(name, 1) * planned.scheduled.get(name, 1))
+        }
+        if not any(ratio(name, in_full) > DOMINANT_RATIO for name in in_full):
+            return planned
+        factors = damping(in_full)
+        return planned._replace(
+            weights={name: one * factors.get(name, 1) for name, one in planned.weights.items()}
+        )
+
     def learn(self, used: StepWeights, values: Mapping[str, Tensor], measurement: Measurement | None) -> None:
         for name, norm in measurement.norms.items() if measurement else ():
             if norm * used.weights[name] * (reach := used.warmup.get(name, 1)) > 0:
-                new = math.log(norm / reach)  # as it will be after the warm-up
+                new = math.log(norm / reach)  # in full, or balancing would undo the holding back
                 [old] = self._state(name, "log_norm", [new])
                 self._keep(name, "log_norm", [old + NEW_NORMS_SHARE * (new - old)])
 

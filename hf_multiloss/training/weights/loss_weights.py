@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from transformers import TrainerCallback
 
-from hf_multiloss.models.base import HEADS
+from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.reporting.findings import diagnose
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.weight_syntax import Point
@@ -14,7 +14,8 @@ from hf_multiloss.training.hardware.model_handle import ModelHandle
 from hf_multiloss.training.weights.balancers import BALANCERS, StepWeights
 from hf_multiloss.training.weights.monitor import Measurement, is_due, measure
 
-DEFAULT_HEAD_WARMUP_STEPS = 200
+# A solved head is steep: in full, its gradient is about seven times that of a pretrained decoder.
+REACH_BESIDE_ANOTHER_LOSS = 0.03
 
 
 class LossWeights:
@@ -25,9 +26,8 @@ class LossWeights:
         self._losses, self._schedule = model.plain.losses, args.weight_points
         self.balancer = BALANCERS[args.loss_balancing](self._losses)
 
-    def at(self, done: int, total: int, reach: float) -> StepWeights:
-        """`reach` is the share of new heads' gradient that gets to the towers."""
-        given, new_heads = self._losses.weights, self._model.plain.new_parts & set(HEADS)
+    def at(self, done: int, total: int) -> StepWeights:
+        given, model = self._losses.weights, self._model.plain
         scheduled = {
             name: scheduled_weight(self._schedule.get(name, []), weight, done, total)
             for name, weight in given.items()
@@ -35,7 +35,7 @@ class LossWeights:
         return StepWeights(
             self.balancer.balance(scheduled),
             {name: scheduled[name] / given[name] for name in self._schedule},
-            {name: reach for name in given if reach < 1 and self._losses.active[name].parts & new_heads},
+            {name: model.head_reach for name in sorted(model.losses_on_new_heads()) if model.head_reach < 1},
         )
 
     def wants_measurement(self, done: int, total: int) -> bool:
@@ -71,7 +71,12 @@ def scheduled_weight(points: list[Point], start: float, step: int, total: int) -
     return float(np.interp(step, steps, [knots[one] for one in steps]))
 
 
-def head_reach(step: int, warmup_steps: int | None) -> float:
-    """The share of new heads' gradient that reaches the towers: from 0 at the first step, up to 1."""
-    steps = DEFAULT_HEAD_WARMUP_STEPS if warmup_steps is None else warmup_steps
-    return min(1.0, step / steps) ** 2 if steps else 1.0
+def head_reach(model: MultiLossModel, step: int, warmup_steps: int | None) -> float:
+    """The share of new heads' gradient that reaches the towers.
+
+    Adam divides a share out of any weight that no other loss reaches. So a warm-up passes nothing, and by
+    default such weights have `encoder_learning_rate`.
+    """
+    if warmup_steps is not None:
+        return float(step >= warmup_steps)
+    return REACH_BESIDE_ANOTHER_LOSS if model.has_steering_loss() else 1.0

@@ -9,7 +9,7 @@ from transformers import BlipForImageTextRetrieval
 
 from hf_multiloss import MultiLossBlip
 from hf_multiloss.evaluation.metrics import recall
-from hf_multiloss.training import validator
+from hf_multiloss.training.validation import scoring
 from tests.tiny import records, shaken, tiny, trainer_for
 
 
@@ -66,7 +66,7 @@ def test_captions_that_the_tokenizer_cannot_tell_apart_score_chance(saved, tmp_p
 def test_recall_is_that_of_sorting_stock_blips_scores(saved, tmp_path, monkeypatch, roomy):
     if not roomy:
         monkeypatch.setattr(recall, "SCORES_AT_ONCE", 100)
-        monkeypatch.setattr(validator, "MOST_BYTES_OF_KEPT_STATES", 10_000)
+        monkeypatch.setattr(scoring, "MOST_BYTES_OF_KEPT_STATES", 10_000)
     data, processor = records(24), saved[1]
     pairs = [(record["image"].tobytes(), text) for record in data for text in record["captions"]]
     images = {record["image"].tobytes(): record["image"] for record in data}

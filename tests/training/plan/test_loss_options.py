@@ -47,6 +47,7 @@ def test_a_yaml_file_sets_options_and_adds_losses_that_are_monitored_and_saved(t
             "--model_name_or_path=start",
             "--output_dir=out",
             "--max_steps=2",
+            "--head_fit_images=0",
         ]
     )
 

@@ -11,6 +11,7 @@ from tests.tiny import gradients, records, three_losses, tiny, trainer_for
 ONE_STEP = {
     "max_steps": 1,
     "max_grad_norm": 0,
+    "head_fit_images": 0,
     "head_warmup_steps": 0,
     "learning_rate": 0,
     "head_learning_rate": 0,

@@ -17,7 +17,7 @@ def run(folder, start=None, losses="caption", callback=None, **options):
         lambda _, __, output: encoded.append(len(output))
     )
     settings = {"freeze_vision": True, "augment": False, "per_device_train_batch_size": 4, "logging_steps": 1}
-    settings |= {"eval_strategy": "epoch", "monitor_steps": 0, "learning_rate": 1e-3}
+    settings |= {"eval_strategy": "epoch", "monitor_steps": 0, "learning_rate": 1e-3, "head_fit_images": 0}
     trainer = trainer_for(folder, TRAIN, VALIDATION, losses, start, **settings | options)
     if callback:
         trainer.add_callback(callback)

@@ -21,7 +21,9 @@ def on_disk(folder, count):
 
 def test_a_stream_is_read_in_its_order_and_starts_again(tmp_path):
     stream, seen = Stream(on_disk(tmp_path, 5)), []
-    trainer = trainer_for(tmp_path / "out", stream, max_steps=4, per_device_train_batch_size=3)
+    trainer = trainer_for(
+        tmp_path / "out", stream, max_steps=4, per_device_train_batch_size=3, head_fit_images=0
+    )
     collate = trainer.data_collator
     trainer.data_collator = lambda batch: seen.extend(one["image_id"] for one in batch) or collate(batch)
 

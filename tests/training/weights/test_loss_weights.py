@@ -28,6 +28,7 @@ from tests.tiny import (
 )
 
 ONE_STEP = {"max_steps": 1, "augment": False, "head_warmup_steps": 0, "warmup_steps": 0}
+ONE_STEP |= {"head_fit_images": 0, "compared_texts_per_image": 0}  # as a plain call of the model
 
 
 def logs_of(trainer):

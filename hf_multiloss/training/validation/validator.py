@@ -1,37 +1,29 @@
-"""Evaluating, and remembering the scores. In every set-up, each process gets the same results."""
+"""Evaluating, and remembering the scores."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from itertools import islice, takewhile
+import random
+from collections.abc import Callable, Mapping
+from itertools import takewhile
 from numbers import Real
 from typing import Any, NamedTuple
 
-import torch
-from accelerate.utils import send_to_device
-from torch import Tensor
+from torch.utils.data import Subset
 from transformers import EvalPrediction, TrainerState
 from transformers.trainer_utils import EvalLoopOutput
 
+from hf_multiloss.common.chance import FEWEST_IMAGES_TO_JUDGE, ITC_AUROC, ITM_AUROC
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.common.processes import gather_rounds
 from hf_multiloss.data.bad_records import Survey, describe
 from hf_multiloss.data.batches.samplers import StepSampler
 from hf_multiloss.data.records import Records, without_images
-from hf_multiloss.evaluation.evaluators.base import Evaluator
-from hf_multiloss.evaluation.evaluators.caption import CaptionEvaluator
-from hf_multiloss.evaluation.evaluators.retrieval import RERANKED, RetrievalEvaluator
-from hf_multiloss.evaluation.evaluators.vqa import AnswerEvaluator
-from hf_multiloss.models.layers.text import EncodedImages
+from hf_multiloss.evaluation.evaluators.rerankers import TRIAL_IMAGES, RerankerTrial
+from hf_multiloss.evaluation.evaluators.retrieval import RERANKED
 from hf_multiloss.models.text_limits import limits_of
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.hardware.device import autocast
 from hf_multiloss.training.hardware.model_handle import ModelHandle
 from hf_multiloss.training.step.broken_records import BadRecords, CarefulCollator
-from hf_multiloss.training.step.feature_cache import FeatureCache, encode
+from hf_multiloss.training.step.feature_cache import FeatureCache
 from hf_multiloss.training.step.loader import StepLoader
-from hf_multiloss.training.step.micro_batches import LossLog, place_in_step
-
-MOST_BYTES_OF_KEPT_STATES = 2**30
+from hf_multiloss.training.validation.scoring import evaluators_for, run_evaluation
 
 # ITC and ITM depend on how many pairs they compare, so evaluation fixes that whatever the batch size.
 RECORDS_PER_EVALUATION_STEP = 32
@@ -43,6 +35,7 @@ class Occasion(NamedTuple):
     state: TrainerState
     in_training: bool
     of_validation_split: bool
+    judges_heads: bool  # of several validation sets, the first does
     prefix: str
 
 
@@ -72,11 +65,13 @@ class Validator:
     ) -> EvalLoopOutput:
         """Each loss, and the task's metrics. Each case gets a text, or None if its image was skipped."""
         model = self._model.unsharded()  # processes write texts of unequal length, so cannot gather together
-        evaluator = evaluator_for(model, self._processor, loader.records, self._args)
+        evaluator, *of_heads = evaluators_for(model, self._processor, loader.records, self._args)
         if skips_reranking := evaluator.revisits_images and not self._reranks(occasion):
             evaluator.rerank_top_k = 0
         listed, bad = evaluator.records, BadRecords(self._args)
-        metrics, scored = _run_evaluation(evaluator, loader, self._args, cache, bad, on_batch)
+        metrics, scored = run_evaluation([evaluator, *of_heads], loader, self._args, cache, bad, on_batch)
+        if occasion.judges_heads:
+            self.record_head_scores(metrics, len(evaluator.records))
         references = [case["references"] for case in evaluator.cases()]
         if scored and compute_metrics is not None:
             own = compute_metrics(EvalPrediction(scored, references))  # type: ignore[arg-type]
@@ -98,6 +93,8 @@ class Validator:
         output = EvalLoopOutput(texts, references, named, len(references))  # type: ignore[arg-type]
         if not occasion.in_training:
             self._note_scores(metrics, occasion)
+            if cache and occasion.of_validation_split:  # `train()` is still at work, on its result
+                self._by_step[self.kept_step(occasion.state)] = output
             return output
         self._prefer_the_later_of_equals(named, occasion.state)
         if occasion.of_validation_split and not skips_reranking:
@@ -105,7 +102,28 @@ class Validator:
         return output
 
     def cases(self, records: Records) -> list[dict[str, Any]]:
-        return evaluator_for(self._model.plain, self._processor, records, self._args).cases()
+        return evaluators_for(self._model.plain, self._processor, records, self._args)[0].cases()
+
+    def record_head_scores(self, metrics: Mapping[str, float], images: int, prefix: str = "") -> None:
+        """In the model, if there are images enough for a verdict."""
+        found = {
+            name: round(metrics[prefix + name], 4)
+            for name in (ITC_AUROC, ITM_AUROC)
+            if prefix + name in metrics
+        }
+        self._model.plain.contents.head_scores = found if found and images >= FEWEST_IMAGES_TO_JUDGE else None
+
+    def choose_reranker(self, records: Any, collate: Callable[..., Any], cache: FeatureCache | None) -> None:
+        """On a sample of the records. The model keeps the choice."""
+        drawn = random.Random(0).sample(range(len(records)), min(len(records), TRIAL_IMAGES))
+        sample = Subset(records, sorted(drawn))
+        trial = RerankerTrial(self._model.unsharded(), self._processor, list(without_images(sample)))
+        if len(sample) >= FEWEST_IMAGES_TO_JUDGE and (names := trial.metric_names()):
+            bad = BadRecords(self._args)
+            recalls, _ = run_evaluation(
+                [trial], self.loader(sample, collate), self._args, cache, bad, with_losses=False
+            )
+            trial.model.contents.reranker = max(names, key=lambda name: round(recalls[name], 6))
 
     def begin_run(self) -> None:
         """Only the starting model's scores still hold."""
@@ -114,6 +132,9 @@ class Validator:
 
     def lacks_baseline(self, state: TrainerState) -> bool:
         return state.global_step == 0 and not self._scores
+
+    def has_scores(self, state: TrainerState) -> bool:
+        return bool(self.scores(state))
 
     def lacks_result(self, state: TrainerState) -> bool:
         """Whether there are scores from before training, and none from after it."""
@@ -163,79 +184,6 @@ class Validator:
         is_tied = name in metrics and metrics[name] == state.best_metric
         if is_tied and args.load_best_model_at_end and args.save_strategy != "best":
             state.best_global_step = state.global_step
-
-
-class ImageStates:
-    """Encodes a loader's images. For a second visit it keeps some on the host, and redoes the rest."""
-
-    def __init__(self, encode: Callable[[Tensor], Tensor], loader: StepLoader, keeps: bool) -> None:
-        self._encode, self._loader = encode, loader
-        self._room = MOST_BYTES_OF_KEPT_STATES if keeps else 0
-        self._kept: list[tuple[Tensor, Tensor]] = []
-
-    def of(self, batch: dict[str, Any]) -> Tensor:
-        states = self._encode(batch["pixel_values"])
-        self._room -= states.nbytes
-        if self._room >= 0:
-            self._kept.append((batch["image_keys"], states.cpu()))
-        return states
-
-    def revisit(self) -> Iterator[tuple[Tensor, Tensor]]:
-        yield from self._kept
-        if self._room < 0:
-            for batch in islice(self._loader, len(self._kept), None):
-                yield batch["image_keys"], self.of(batch)
-
-
-@torch.no_grad()
-def _run_evaluation(
-    evaluator: Evaluator,
-    loader: StepLoader,
-    args: MultiLossArguments,
-    cache: FeatureCache | None,
-    bad: BadRecords,
-    on_batch: Callable[[], Any],
-) -> tuple[dict[str, float], list[str]]:
-    """The same in every process, with any predictions in order. The evaluator loses the skipped records."""
-    model = evaluator.model.eval()
-    predicts = bool(evaluator.metric_names()) and not args.prediction_loss_only
-    states_of = cache.states if cache and cache.is_usable() else partial(encode, model, args)
-    states = ImageStates(states_of, loader, predicts and evaluator.revisits_images)
-    log, found = LossLog(), []
-    # Compiling the search's many kinds of call would take longer than it saves.
-    with autocast(args.device, args.precision), torch.compiler.set_stance("force_eager"):
-        for number, batches in enumerate(loader.steps()):
-            has_records = bad.settle(batches)
-            for batch in batches:  # once, for the losses and the predictions
-                batch["image_states"] = states.of(batch)
-            if not has_records:
-                continue
-            places = place_in_step(model, batches, args, number, model.losses.looks_across_step)
-            log.count_step(places[0].step.counts["pairs"])
-            for batch, place in zip(batches, places, strict=True):
-                inputs = send_to_device(batch, args.device)
-                log.add(model(**inputs, place=place))
-                images = EncodedImages(inputs["image_states"])
-                found.append(evaluator.predict(inputs, images, place) if predicts and place.pairs else None)
-                on_batch()
-
-        if bad.skipped == len(loader.records):
-            raise InputError("No image of the evaluation data can be read, so nothing can be scored.")
-        evaluator.records = [one for index, one in enumerate(evaluator.records) if index not in bad.indices]
-        losses = log.take_means()
-        losses["loss"] = sum(weight * losses[f"loss_{name}"] for name, weight in model.losses.weights.items())
-        metrics: dict[str, float] = {}
-        predictions: list[str] = []
-        if predicts:
-            results = [one for one in gather_rounds(found) if one is not None]
-            metrics, predictions = evaluator.finish(results, states.revisit)
-    return losses | metrics | ({"skipped_images": bad.skipped} if bad.skipped else {}), predictions
-
-
-def evaluator_for(model: Any, processor: Any, records: Records, args: Any) -> Evaluator:
-    task = model.task
-    kind = AnswerEvaluator if task.answers else CaptionEvaluator if task.captions else RetrievalEvaluator
-    return kind(model, processor, list(without_images(records)), args.rerank_top_k, args.answer_candidates)
 
 
 def _as_plain_numbers(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:

@@ -1,0 +1,119 @@
+"""One pass over evaluation data. In every set-up, each process gets the same results."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor
+
+from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.processes import gather_rounds
+from hf_multiloss.data.records import Records, without_images
+from hf_multiloss.evaluation.evaluators.base import Evaluator
+from hf_multiloss.evaluation.evaluators.caption import CaptionEvaluator
+from hf_multiloss.evaluation.evaluators.matching import MatchingEvaluator
+from hf_multiloss.evaluation.evaluators.retrieval import RetrievalEvaluator
+from hf_multiloss.evaluation.evaluators.vqa import AnswerEvaluator
+from hf_multiloss.models.layers.text import EncodedImages
+from hf_multiloss.training.arguments import MultiLossArguments
+from hf_multiloss.training.hardware.device import autocast
+from hf_multiloss.training.step.broken_records import BadRecords
+from hf_multiloss.training.step.feature_cache import FeatureCache, encode
+from hf_multiloss.training.step.loader import StepLoader
+from hf_multiloss.training.step.micro_batches import LossLog, place_in_step
+
+MOST_BYTES_OF_KEPT_STATES = 2**30
+
+
+class ImageStates:
+    """Encodes a loader's images. For a second visit it keeps some on the host, and redoes the rest."""
+
+    def __init__(self, encode: Callable[[Tensor], Tensor], loader: StepLoader, keeps: bool) -> None:
+        self._encode, self._loader = encode, loader
+        self._room = MOST_BYTES_OF_KEPT_STATES if keeps else 0
+        self._kept: list[tuple[Tensor, Tensor]] = []
+
+    def of(self, batch: dict[str, Any]) -> Tensor:
+        states = self._encode(batch["pixel_values"])
+        self._room -= states.nbytes
+        if self._room >= 0:
+            self._kept.append((batch["image_keys"], states.cpu()))
+        return states
+
+    def revisit(self) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from self._kept
+        if self._room < 0:
+            for batch in islice(self._loader, len(self._kept), None):
+                yield batch["image_keys"], self.of(batch)
+
+
+@torch.no_grad()
+def run_evaluation(
+    evaluators: Sequence[Evaluator],
+    loader: StepLoader,
+    args: MultiLossArguments,
+    cache: FeatureCache | None,
+    bad: BadRecords,
+    on_batch: Callable[[], Any] = lambda: None,
+    with_losses: bool = True,
+) -> tuple[dict[str, float], list[str]]:
+    """All metrics, and any predictions of the first evaluator, in order. Each loses the skipped records."""
+    model = evaluators[0].model.eval()
+    wanted = not (args.prediction_loss_only and with_losses)
+    active = [one for one in evaluators if wanted and one.metric_names()]
+    states_of = cache.states if cache else partial(encode, model, args)
+    states = ImageStates(states_of, loader, any(one.revisits_images for one in active))
+    log, found = LossLog(), []
+    # Compiling the search's many kinds of call would take longer than it saves.
+    with autocast(args.device, args.precision), torch.compiler.set_stance("force_eager"):
+        for number, batches in enumerate(loader.steps()):
+            has_records = bad.settle(batches)
+            for batch in batches:  # once, for the losses and the predictions
+                batch["image_states"] = states.of(batch)
+            if not has_records:
+                continue
+            places = place_in_step(
+                model, batches, args, number, with_losses and model.losses.looks_across_step
+            )
+            log.count_step(places[0].step.counts["texts"])
+            for batch, place in zip(batches, places, strict=True):
+                inputs = send_to_device(batch, args.device)
+                images = EncodedImages(inputs["image_states"])
+                if with_losses:
+                    log.add(model(**inputs, place=place))
+                found.append([one.predict(inputs, images, place) for one in active] if place.pairs else None)
+                on_batch()
+
+        if bad.skipped == len(loader.records):
+            raise InputError("No image of the evaluation data can be read, so nothing can be scored.")
+        for evaluator in evaluators:
+            evaluator.records = [
+                one for index, one in enumerate(evaluator.records) if index not in bad.indices
+            ]
+        metrics = log.take_means()
+        predictions: list[str] = []
+        if with_losses:
+            weights = model.losses.weights
+            metrics["loss"] = sum(weight * metrics[f"loss_{name}"] for name, weight in weights.items())
+        results = zip(*(one for one in gather_rounds(found) if one is not None), strict=True)
+        for evaluator, parts in zip(active, results, strict=True):
+            scores, texts = evaluator.finish(parts, states.revisit)
+            metrics |= scores
+            predictions = texts if evaluator is evaluators[0] else predictions
+    return metrics | ({"skipped_images": bad.skipped} if bad.skipped else {}), predictions
+
+
+def evaluators_for(model: Any, processor: Any, records: Records, args: Any) -> list[Evaluator]:
+    """The task's own, and then those of the heads."""
+    task, given = model.task, (model, processor, list(without_images(records)))
+    if not task.writes:
+        return [RetrievalEvaluator(*given, args.rerank_top_k), MatchingEvaluator(*given)]
+    own = (
+        AnswerEvaluator(*given, candidates=args.answer_candidates)
+        if task.answers
+        else CaptionEvaluator(*given)
+    )
+    return [own, RetrievalEvaluator(*given), MatchingEvaluator(*given)]
