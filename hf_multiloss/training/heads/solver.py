@@ -52,6 +52,7 @@ class HeadSolver(TrainerCallback):
         self._model, self._args = model, args
         self._seed = stable_key(args.seed, "heads")
         self._sample = Sample(MOST_IMAGES)
+        self._has_trained = False
         self.seconds = 0.0
 
     def begin_run(
@@ -62,13 +63,15 @@ class HeadSolver(TrainerCallback):
         self._sample = Sample(max(MOST_IMAGES, self._images_at_the_start + args.records_per_step))
         if checkpoint:
             self._sample.load(checkpoint / HEAD_SAMPLE)
+        elif self._has_trained:
+            self._sample.is_complete = False
         elif model.new_parts:
             solved = []
             if model.unsolved_heads and args.head_fit_images != 0:
                 with self._inferring(model):
                     solved = self._start(self._first_steps(loader()), partial(cache.states, keep="once"))
             args.say(_described(model, solved, len(self._sample.images())))
-        model.unsolved_heads, self.seconds = set(), time.time() - started
+        model.unsolved_heads, self._has_trained, self.seconds = set(), True, time.time() - started
 
     def remember(self, batch: Mapping[str, Any], states: Tensor | None) -> None:
         """A training step's micro-batch, with the first token of each image."""
@@ -80,14 +83,20 @@ class HeadSolver(TrainerCallback):
             self._sample.save(checkpoint / HEAD_SAMPLE, self._args.should_save)
 
     def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
+        if self._is_due(state):
+            self._solve_again(optimizer)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
+        """A callback may have ended the run at any step."""
+        if not self._is_due(state) and not (args.load_best_model_at_end and state.best_model_checkpoint):
+            self._solve_again(optimizer)
+
+    def _is_due(self, state: Any) -> bool:
         """At the last step and at those planned for evaluations, so that no kept model has stale heads."""
-        step, by_epoch = state.global_step, args.eval_strategy == "epoch"
-        is_due = float(state.epoch).is_integer() if by_epoch else step % args.eval_steps == 0
-        if self._follows_towers and (is_due or step >= state.max_steps):
-            model = self._model.unsharded()
-            with self._inferring(model):
-                self._solve_again(model)
-            zero.take_up_changed_weights(args, optimizer)
+        args: Any = self._args
+        by_epoch = args.eval_strategy == "epoch"
+        is_planned = float(state.epoch).is_integer() if by_epoch else state.global_step % args.eval_steps == 0
+        return is_planned or state.global_step >= state.max_steps
 
     @property
     def _follows_towers(self) -> bool:
@@ -149,13 +158,17 @@ class HeadSolver(TrainerCallback):
                 solved.append(name)
         return solved
 
-    def _solve_again(self, model: Any) -> None:
+    def _solve_again(self, optimizer: Any) -> None:
         """Projections that have trained on more images than the sample holds stay unless they are worse."""
-        if len(images := self._sample.images()) >= FEWEST_IMAGES:
+        if not self._follows_towers or len(images := self._sample.images()) < FEWEST_IMAGES:
+            return
+        model = self._model.unsharded()
+        with self._inferring(model):
             rival = None if self._sample.is_complete else [_layer(model, name) for name in PROJECTIONS]
             found = self._projections(self._pairs(model, images), rival)
-            if found and found.beats_guessing:
-                self._adopt(found)
+        if found and found.beats_guessing:
+            self._adopt(found)
+            zero.take_up_changed_weights(self._args, optimizer)
 
     def _pairs(self, model: Any, images: list[SeenImage]) -> Pairs:
         return layers.embedded_pairs(model, images, self._args.process_index, self._args.world_size)

@@ -10,13 +10,14 @@ from torch.utils.data import Subset
 from transformers import EvalPrediction, TrainerState
 from transformers.trainer_utils import EvalLoopOutput
 
-from hf_multiloss.common.chance import FEWEST_IMAGES_TO_JUDGE, ITC_AUROC, ITM_AUROC
+from hf_multiloss.common.chance import FEWEST_IMAGES_TO_JUDGE, ITC_AUROC, ITM_AUROC, at_chance
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.bad_records import Survey, describe
 from hf_multiloss.data.batches.samplers import StepSampler
 from hf_multiloss.data.records import Records, without_images
 from hf_multiloss.evaluation.evaluators.rerankers import TRIAL_IMAGES, RerankerTrial
 from hf_multiloss.evaluation.evaluators.retrieval import RERANKED
+from hf_multiloss.inference.reranking import ITM, NO_RERANKER
 from hf_multiloss.models.text_limits import limits_of
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.model_handle import ModelHandle
@@ -111,7 +112,10 @@ class Validator:
             for name in (ITC_AUROC, ITM_AUROC)
             if prefix + name in metrics
         }
-        self._model.plain.contents.head_scores = found if found and images >= FEWEST_IMAGES_TO_JUDGE else None
+        contents = self._model.plain.contents
+        contents.head_scores = found if found and images >= FEWEST_IMAGES_TO_JUDGE else None
+        if contents.reranker == ITM and at_chance(ITM_AUROC, contents.head_scores):  # it won by luck
+            contents.reranker = NO_RERANKER
 
     def choose_reranker(self, records: Any, collate: Callable[..., Any], cache: FeatureCache | None) -> None:
         """On a sample of the records. The model keeps the choice."""

@@ -74,16 +74,22 @@ class Drift(TrainerCallback):
     def on_step_begin(self, *_, model, **__):
         shaken(model.text_encoder, 0.1)
 
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == 3
 
-def test_projections_follow_an_encoder_that_moves(tmp_path, monkeypatch):
+
+@pytest.mark.parametrize("steps", [3, 50], ids=["to the end", "stopped by a callback"])
+def test_projections_follow_an_encoder_that_moves(tmp_path, monkeypatch, steps):
     def auroc():
-        trainer = trainer_for(tmp_path, TRAIN, None, "retrieval", rerank_top_k=0, **STILL | {"max_steps": 3})
+        trainer = trainer_for(
+            tmp_path, TRAIN, None, "retrieval", rerank_top_k=0, **STILL | {"max_steps": steps}
+        )
         trainer.add_callback(Drift)
         trainer.train()
         return trainer.evaluate(VALIDATION)["eval_itc_auroc"]
 
     following = auroc()
-    monkeypatch.setattr(solver.HeadSolver, "on_step_end", lambda *_, **__: None)
+    monkeypatch.setattr(solver.HeadSolver, "_solve_again", lambda *_, **__: None)
     assert following > auroc() + 0.1
 
 
