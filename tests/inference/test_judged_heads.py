@@ -12,7 +12,7 @@ from transformers import BlipForConditionalGeneration
 
 from hf_multiloss import InputError, Predictor, write_results
 from hf_multiloss.cli import main
-from hf_multiloss.evaluation.evaluators import rerankers
+from hf_multiloss.evaluation.evaluators import matching, rerankers
 from hf_multiloss.evaluation.evaluators.matching import auroc
 from hf_multiloss.evaluation.metrics.recall import Ranking
 from tests.tiny import described, records, trainer_for
@@ -123,8 +123,12 @@ def test_a_search_is_reranked_by_stock_blips_likelihood_or_not_at_all(captioner)
         assert found == pytest.approx(sorted(expected.tolist(), reverse=True), abs=1e-4)
 
 
-@pytest.mark.parametrize("knowing", ["itm", "likelihood", "none"])
-def test_the_reranker_that_helps_is_kept_and_none_if_none_does(captioner, tmp_path, monkeypatch, knowing):
+@pytest.mark.parametrize(
+    ("knowing", "itm_auroc", "kept"),
+    [("itm", 0.9, "itm"), ("itm", 0.5, "none"), ("likelihood", 0.9, "likelihood"), ("none", 0.9, "none")],
+)
+def test_only_a_reranker_that_helps_is_kept(captioner, tmp_path, monkeypatch, knowing, itm_auroc, kept):
+    monkeypatch.setattr(matching, "auroc", lambda *_: itm_auroc)
     start = Predictor.from_pretrained(captioner)
     likelihood = rerankers.rerankers(start.model, start.processor)["likelihood"]
     works = {name: lambda *pairs: -likelihood(*pairs) for name in ("itm", "likelihood")}
@@ -137,7 +141,7 @@ def test_the_reranker_that_helps_is_kept_and_none_if_none_does(captioner, tmp_pa
     trainer.train()
     trainer.save_model()
 
-    assert entry_of(tmp_path)["reranker"] == knowing
+    assert entry_of(tmp_path)["reranker"] == kept
 
 
 @pytest.mark.parametrize("weights", ["itc=1,itm=0.5,lm=0.5", "itc=1,itm=0.5"])

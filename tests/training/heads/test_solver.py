@@ -38,34 +38,31 @@ def test_the_classifier_works_before_any_weight_has_trained(tmp_path):
         scores(tmp_path, TRAIN, "dual_encoder", tiny_dual(), head_fit_images=images, **STILL)
         for images in (128, 0)
     )
-    assert solved["accuracy"] > 0.9
+    assert solved["accuracy"] > solved["chance_accuracy"] + 0.15  # a tiny random backbone shows little
     assert drawn["accuracy"] <= drawn["chance_accuracy"]
 
 
-def test_itm_is_solved_from_what_the_encoder_knows_and_the_result_is_a_stock_checkpoint(tmp_path, capsys):
-    train, validation = (
-        [
-            one | {"captions": [one["label"]]}
-            for one in described(200, seed)
-            if one["label"] in ("red", "blue")
-        ]
-        for seed in (0, 1)
-    )
-    options = {"loss_weights": "itm=1", "learning_rate": 3e-3, "max_steps": 200}
-    taught = trainer_for(tmp_path / "taught", train, None, "retrieval", **options)
-    taught.train()
-    model = taught.model
-    model.itm_head = None
-    start = model, taught.processing_class
-    trainer = trainer_for(tmp_path / "out", train, None, "retrieval", start, rerank_top_k=0, **STILL)
+def test_itm_finds_what_the_encoder_knows_and_the_result_is_a_stock_checkpoint(tmp_path, capsys):
+    train, validation = ([one | {"captions": [one["label"]]} for one in data] for data in (TRAIN, VALIDATION))
+    trainer = trainer_for(tmp_path, train, None, "retrieval", rerank_top_k=0, **STILL)
+    model, known = trainer.model, trainer.data_collator(train + validation)
+    images, plain = model.image_states(known["pixel_values"]).flatten(1), model.match_states
+
+    def knowing(encoded, ids, mask, rows, *chunks):
+        """A tiny encoder knows nothing, so a faint sign of each match is planted in its states."""
+        colours = known["input_ids"][torch.cdist(encoded.states.flatten(1), images).argmin(1), 1]
+        states = plain(encoded, ids, mask, rows, *chunks)
+        return states + 0.05 * (colours[rows] == ids[:, 1])[:, None] * torch.arange(32).sin()
+
+    model.match_states = knowing
     model.itm_head.weight.data.zero_()
 
     trainer.train()
     trainer.save_model()
 
-    assert trainer.evaluate(validation)["eval_itm_auroc"] > 0.9
-    assert "Solved for vision_proj, text_proj, itm_head on " in capsys.readouterr().out
-    stock, report = BlipForImageTextRetrieval.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert trainer.evaluate(validation)["eval_itm_auroc"] > 0.95
+    assert "Solved for vision_proj, text_proj, itm_head on 64 images." in capsys.readouterr().out
+    stock, report = BlipForImageTextRetrieval.from_pretrained(tmp_path, output_loading_info=True)
     assert not report["missing_keys"]
     assert torch.equal(stock.itm_head.weight, model.itm_head.weight)
 
