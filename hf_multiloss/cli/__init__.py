@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -134,7 +135,9 @@ def _predict(options: argparse.Namespace) -> None:
 
     predictor = Predictor.from_pretrained(options.model, options.device)
     rows, shown = predict_rows(predictor, tqdm(paths, unit="image", delay=1), vars(options))
-    for row in rows:
-        cells = (f"{row[name]:.4f}" if name == "score" else row[name] for name in shown)
-        line = json.dumps(row, ensure_ascii=False) if options.format == "jsonl" else "\t".join(cells)
-        tqdm.write(line, file=sys.stdout)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
+        for row in rows:
+            cells = (f"{row[name]:.4f}" if name == "score" else row[name] for name in shown)
+            line = json.dumps(row, ensure_ascii=False) if options.format == "jsonl" else "\t".join(cells)
+            tqdm.write(line, file=sys.stdout)

@@ -128,6 +128,10 @@ class RunFacts:
             settings |= _keep_training_of_format_1(model, args)
             saved.settings |= _optimizer_of_format_1(checkpoint, settings)
             settings["prompt"] = _keep_defaults_of_format_1(checkpoint, model, collator, args)
+        elif saved.new_parts != self.new_parts and args.encoder_learning_rate == args.learning_rate:
+            # The model was opened from the checkpoint, so its heads did not look new when rates were chosen.
+            args.encoder_learning_rate = saved.settings.get("encoder_learning_rate", args.learning_rate)
+            settings["encoder_learning_rate"] = args.encoder_learning_rate
         if args.skip_bad_records:
             saved.settings["training images"] = settings["training images"]
         if None in (saved.settings.get("metric_for_best_model"), settings["metric_for_best_model"]):

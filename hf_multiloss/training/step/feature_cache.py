@@ -56,9 +56,8 @@ class FeatureCache:
         if missing := {key: row for row, key in enumerate(keys) if key not in found}:
             found.update(zip(missing, self._encode(pixel_values[list(missing.values())]), strict=True))
         for key in [key for key in found if key not in self._kept and keep != "never"]:
-            if (len(self._kept) + len(self._ahead) + 1) * found[
-                key
-            ].nbytes <= self._args.feature_cache_gb * GIB:
+            count = len(self._kept) + len(self._ahead) + 1
+            if count * found[key].nbytes <= self._args.feature_cache_gb * GIB:
                 (self._kept if keep == "always" else self._ahead)[key] = found[key].to("cpu", copy=True)
         return torch.stack([found[key].to(self._model.device) for key in keys])
 

@@ -150,6 +150,17 @@ def test_a_frozen_tower_encodes_no_image_for_the_heads_alone(tmp_path):
     assert encoded() == encoded(loss_weights="lm=1")
 
 
+def test_a_run_resumes_onto_the_model_of_its_own_checkpoint(tmp_path):
+    options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    whole = trainer_for(tmp_path / "whole", TRAIN, **options)
+    whole.train()
+    checkpoint = tmp_path / "whole/checkpoint-2"
+    start = MultiLossBlip.from_pretrained(checkpoint), whole.processing_class
+    resumed = trainer_for(tmp_path / "resumed", TRAIN, start=start, **options)
+    resumed.train(str(checkpoint))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_sample_past_the_limit_is_refused(tmp_path):
     with pytest.raises(InputError, match="at most 8,192"):
         trainer_for(tmp_path, head_fit_images=8193)
