@@ -27,8 +27,7 @@ def test_200_fp16_steps_stay_near_an_fp32_run(tmp_path, task):
         trainer.train()
         assert (trainer.accelerator.scaler is not None) == fp16
         curves[fp16] = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    # The first steps are on the images that the heads were solved for, and their queue is still empty.
-    assert curves[False][-1] < 0.85 * max(curves[False][:3])
+    assert curves[False][-1] < 0.85 * curves[False][0]
     assert statistics.mean(curves[True][-3:]) == pytest.approx(statistics.mean(curves[False][-3:]), rel=0.05)
 
 
