@@ -140,8 +140,8 @@ def pairs_of(batch: Batch) -> list[Pair]:
 
 
 def draw_pairs(pairs: list[Pair], most: int | None, seed: int) -> list[Pair]:
-    """By the image and the seed, so that no set-up changes the draw."""
-    if most is None:
+    """By the image and the seed, so that no set-up changes the draw. With 0 or None, all stay."""
+    if not most:
         return pairs
     drawn = []
     for (_, key), group in groupby(pairs, lambda pair: (pair.image_row, pair.image_key)):

@@ -54,8 +54,9 @@ class RetrievalEvaluator(Evaluator):
 
     @property
     def revisits_images(self) -> bool:
-        choices = (*rerankers(self.model, self.processor), NO_RERANKER)
-        return self.rerank_top_k > 0 and self._ranks and chosen_reranker(self.model) in choices
+        if not (self.rerank_top_k > 0 and self._ranks):
+            return False
+        return chosen_reranker(self.model) in (*rerankers(self.model, self.processor), NO_RERANKER)
 
     def metric_names(self) -> list[str]:
         recalls = [*RECALLS, "mean_recall"] * self._ranks

@@ -18,6 +18,7 @@ from hf_multiloss.data.fingerprint import Fingerprint
 from hf_multiloss.data.records import Records
 from hf_multiloss.losses.contrastive import ContrastiveLoss
 from hf_multiloss.models.config import CAPTION_PROMPT
+from hf_multiloss.training.arguments import RATES
 from hf_multiloss.training.hardware.zero import zero_stage
 
 PUBLIC_SETTINGS = (
@@ -31,11 +32,10 @@ PUBLIC_SETTINGS = (
 )
 
 FORMAT = 2
-# A checkpoint's optimizer would overrule the first of these, and its best score was taken by the last.
-RATES = ("learning_rate", "encoder_learning_rate", "vision_learning_rate", "head_learning_rate")
 CHOOSING = ("metric_for_best_model", "greater_is_better")
 OF_HEADS = ("head_fit_images", "compared_texts_per_image")
 WARMUP_OF_FORMAT_1 = 200
+# A checkpoint's optimizer would overrule the first of these, and its best score was taken by the last.
 KEPT = (
     *RATES,
     "weight_decay",

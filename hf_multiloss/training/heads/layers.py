@@ -45,11 +45,11 @@ def itm_head(
     texts, generator = Texts.of(images), torch.Generator().manual_seed(seed)
     turn = torch.cat([torch.arange(len(one.texts)) for one in images])
     matches = turn.argsort(stable=True)[:MATCHES_FOR_ITM]  # every image's first text, then its second
-    positives = texts.positives.T[matches]
-    even = torch.zeros(positives.shape)
+    positives = texts.positives
+    even = torch.zeros(len(matches), len(images))
     rows = [(texts.image_of_pair[matches], matches)]
     for logits in (even if cosines is None else cosines.T[matches] / TEMPERATURE_OF_NEGATIVES, even):
-        with_one, negatives = draw_negatives(logits, positives, generator)
+        with_one, negatives = draw_negatives(logits, positives.T[matches], generator)
         rows.append((negatives, matches[with_one]))
     image_of_row, pair_of_row = map(torch.cat, zip(*rows, strict=True))
 
@@ -61,7 +61,7 @@ def itm_head(
     keys = torch.tensor([one.key for one in images])[image_of_row]
     ids = [texts.distinct[text] for text in texts.text_of_pair[pair_of_row].tolist()]
     states = for_pairs(states_of, keys, ids, revisit, model.device)
-    labels = texts.positives[image_of_row, pair_of_row].long()
+    labels = positives[image_of_row, pair_of_row].long()
     return _telling_apart(2, states, labels, texts.image_of_pair[pair_of_row])
 
 

@@ -79,7 +79,7 @@ def activation_bytes(
 ) -> float:
     """The peak of one forward and backward pass above `state_bytes`. It leaves the model as it was."""
     was_training, was_checkpointing = model.training, model.is_activation_checkpointing
-    place = Step([batch], seed=0, texts_per_image=compared_texts or None).places[0]
+    place = Step([batch], seed=0, texts_per_image=compared_texts).places[0]
     if checkpointing and not was_checkpointing:
         model.activation_checkpointing_enable()
     try:

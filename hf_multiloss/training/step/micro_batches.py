@@ -31,7 +31,7 @@ def place_in_step(
         Step,
         process=args.process_index,
         processes=args.world_size,
-        texts_per_image=args.compared_texts_per_image or None,
+        texts_per_image=args.compared_texts_per_image,
     )
     step = make_step(batches, seed)
     if len(batches) > 1 and not exact:
