@@ -69,12 +69,17 @@ class ContrastiveLoss(SimilarityLoss):
         self.alpha = check_share("The teacher's share of the target, alpha,", alpha)
         self.alpha_warmup_steps = alpha_warmup_steps
 
-    def start_anew(self, temperature: float) -> None:
-        """For projections that have been replaced. A temperature that is fixed or was given stays."""
+    def start_anew(self, temperature: float, pairs: dict[str, Tensor]) -> None:
+        """For projections that have been replaced. A temperature that is fixed or was given stays.
+
+        `pairs` fill the queue, or the loss would drop now and then rise with the number of negatives.
+        They are `images` and `texts` as embeddings, each with its `.keys`, and the newest is first.
+        """
         if isinstance(self.temperature.log, nn.Parameter) and not self._temperature_was_given:
             overwrite(self.temperature.log, torch.tensor(math.log(temperature)))
         state = self.run_state.items()
         self.run_state = {name: value for name, value in state if not name.startswith(("teacher.", "queue."))}
+        Queue(self.run_state, self.queue_size).keep(pairs)
 
     def start_step(self, model: Towers) -> None:
         if self.has_teacher:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from hf_multiloss.common.keys import stable_key
-from hf_multiloss.data.batches.ids import label_key, pad, tokenize
+from hf_multiloss.data.batches.ids import label_key, pad, text_key, tokenize
 from hf_multiloss.data.batches.pixels import load_pixels
 from hf_multiloss.data.records import Question, Record, entries_of, image_of, kind_of
 from hf_multiloss.tasks import TextKind
@@ -76,7 +76,7 @@ class ImageTextCollator:
             **self._padded(texts, "input_ids", "attention_mask"),
             "image_of_text": _rows_of(groups),
             "image_keys": torch.tensor(list(map(_image_key, images, records))),
-            "text_keys": torch.tensor([stable_key(*text) for text in texts]),
+            "text_keys": torch.tensor(list(map(text_key, texts))),
             "label_keys": torch.tensor(list(map(label_key, records))),
             "prompt_ids": torch.tensor(
                 tokenize(self.processor.tokenizer, [self.prompt])[0][1:-1], dtype=torch.long

@@ -31,6 +31,10 @@ def pad(rows: Sequence[Sequence[int]], value: int = 0, device: Any = None) -> tu
     return padded.where(padded >= 0, value), padded >= 0
 
 
+def text_key(token_ids: Sequence[int]) -> int:
+    return stable_key(*token_ids)
+
+
 def label_key(record: Record) -> int:
     label = label_of(record)
     return NO_LABEL if label is None else label if isinstance(label, int) else stable_key(label)

@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.processes import from_all_processes, on_first_process
-from hf_multiloss.data.batches.ids import class_numbers, pad
+from hf_multiloss.data.batches.ids import class_numbers, pad, text_key
 from hf_multiloss.fitting.classes import solve_classes
-from hf_multiloss.fitting.projections import Pairs
+from hf_multiloss.fitting.projections import Pairs, Projections
 from hf_multiloss.fitting.states import Affine, can_be_fitted
 from hf_multiloss.inference.embeddings import TEXTS_AT_ONCE, in_chunks
 from hf_multiloss.inference.revisits import Revisit, for_pairs
@@ -33,6 +34,17 @@ def embedded_pairs(model: Any, images: Sequence[SeenImage], process: int, proces
     return Pairs(
         torch.stack([one.state for one in images]).double(), states, texts.image_of_pair, texts.positives
     )
+
+
+def for_the_queue(found: Projections, images: Sequence[SeenImage], pairs: Pairs) -> dict[str, Tensor]:
+    """The sample's pairs as `ContrastiveLoss.start_anew` takes them."""
+    tables = {
+        "images": F.normalize(found.images(pairs.images))[pairs.image_of_text].float(),
+        "texts": F.normalize(found.texts(pairs.texts)).float(),
+        "images.keys": torch.tensor([one.key for one in images])[pairs.image_of_text],
+        "texts.keys": torch.tensor([text_key(text) for one in images for text in one.texts]),
+    }
+    return {name: rows.flip(0) for name, rows in tables.items()}
 
 
 def itm_head(

@@ -144,7 +144,7 @@ class HeadSolver(TrainerCallback):
         if model.is_trained(*PROJECTIONS) and wanted - {"classifier"}:
             pairs = self._pairs(model, images)
             if set(PROJECTIONS) <= wanted and (found := self._projections(pairs)):
-                self._adopt(found)
+                self._adopt(found, images, pairs)
                 solved += PROJECTIONS
             among = pairs.among(torch.tensor([one.key in with_patches for one in images]))
             cosines = among.cosines(*(_layer(model, name) for name in PROJECTIONS))
@@ -165,9 +165,9 @@ class HeadSolver(TrainerCallback):
         model = self._model.unsharded()
         with self._inferring(model):
             rival = None if self._sample.is_complete else [_layer(model, name) for name in PROJECTIONS]
-            found = self._projections(self._pairs(model, images), rival)
+            found = self._projections(pairs := self._pairs(model, images), rival)
         if found and found.beats_guessing:
-            self._adopt(found)
+            self._adopt(found, images, pairs)
             zero.take_up_changed_weights(self._args, optimizer)
 
     def _pairs(self, model: Any, images: list[SeenImage]) -> Pairs:
@@ -177,12 +177,12 @@ class HeadSolver(TrainerCallback):
         width = cast(Any, self._model.plain).text_proj.out_features
         return on_first_process(partial(solve_projections, pairs, width, self._seed, rival))
 
-    def _adopt(self, found: Projections) -> None:
+    def _adopt(self, found: Projections, images: list[SeenImage], pairs: Pairs) -> None:
         for name, layer in zip(PROJECTIONS, (found.images, found.texts), strict=True):
             self._set(name, layer)
         for loss in self._model.plain.losses.active.values():
             if isinstance(loss, ContrastiveLoss):
-                loss.start_anew(found.temperature)
+                loss.start_anew(found.temperature, layers.for_the_queue(found, images, pairs))
 
     def _set(self, name: str, layer: Affine) -> None:
         for kind, values in layer._asdict().items():

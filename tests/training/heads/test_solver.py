@@ -198,3 +198,18 @@ def test_with_a_fast_teacher_itc_falls_where_the_plain_queue_collapses(tmp_path)
     assert (
         start_and_end("retrieval", itc_momentum=0.9, itc_queue_size=16, head_fit_images=0)[1] < chance - 0.1
     )
+
+
+def test_a_solve_fills_the_queue_so_that_the_first_step_has_all_its_negatives(tmp_path):
+    itc = ContrastiveLoss(temperature=100.0, learn_temperature=False, queue_size=40)
+    trainer = trainer_for(tmp_path, TRAIN, None, {"itc": itc}, compared_texts_per_image=1, **STILL)
+    trainer.train()
+
+    loss = trainer.state.log_history[0]["loss_itc"]
+    assert loss == pytest.approx(math.log(8 + 40), abs=0.02)  # so high a temperature makes all alike
+    queue, batch = trainer.model.losses.run_state, trainer.data_collator(TRAIN)
+    pairs = zip(
+        batch["image_keys"][batch["image_of_text"]].tolist(), batch["text_keys"].tolist(), strict=True
+    )
+    held = zip(*(queue[f"itc.queue.{side}.keys"].tolist() for side in ("images", "texts")), strict=True)
+    assert set(held) < set(pairs)
