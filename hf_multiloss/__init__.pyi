@@ -1,5 +1,6 @@
 """The public names."""
 
+from .auditing.audit import audit as audit
 from .common.errors import InputError as InputError
 from .common.errors import TrainingStopped as TrainingStopped
 from .common.errors import exit_on_input_error as exit_on_input_error

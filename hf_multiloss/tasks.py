@@ -8,6 +8,7 @@ from hf_multiloss.common.errors import InputError
 
 TextKind = Literal["captions", "questions"]
 
+LARGE_CAPTIONER = "Salesforce/blip-image-captioning-large"
 SEARCH_FLAGS = ("num_beams", "max_new_tokens", "repetition_penalty")
 
 

@@ -1,5 +1,6 @@
 """Tiny models and records that the tests share."""
 
+import json
 import random
 
 import torch
@@ -113,3 +114,27 @@ def described(count, seed=0):
         }
         for image, facts in (scenes.draw_scene(rng) for _ in range(count))
     ]
+
+
+def captioned(count, seed=0):
+    """Scenes with the demo's captions. Each has a label that no scene with other captions has."""
+    rng = random.Random(seed)
+    return [
+        {
+            "image": image,
+            "captions": [template.format(**facts) for template in scenes.TEMPLATES],
+            "label": " ".join(facts.values()),
+        }
+        for image, facts in (scenes.draw_scene(rng) for _ in range(count))
+    ]
+
+
+def save_folder(folder, splits):
+    """The records of each split, as image files with a metadata.jsonl."""
+    for split, own in splits.items():
+        (folder / split).mkdir(parents=True)
+        with (folder / split / "metadata.jsonl").open("w", encoding="utf-8") as metadata:
+            for number, record in enumerate(own):
+                record["image"].save(folder / split / f"{number}.png")
+                print(json.dumps(record | {"image": f"{number}.png"}), file=metadata)
+    return folder

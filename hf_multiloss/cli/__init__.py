@@ -2,11 +2,16 @@
 
 import argparse
 import json
+import shlex
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
+from itertools import product
 from pathlib import Path
+
+from tqdm import tqdm
 
 from hf_multiloss.common.errors import InputError, counted, exit_on_input_error, listing
 from hf_multiloss.common.flags import Parser
@@ -14,11 +19,14 @@ from hf_multiloss.common.run_files import REPORT
 from hf_multiloss.data.bad_records import FIX_OR_SKIP
 from hf_multiloss.data.lengths import WITHOUT_A_MODEL
 from hf_multiloss.data.options import DataOptions, options_in
+from hf_multiloss.tasks import LARGE_CAPTIONER
+
+DEVICE_HELP = "such as cpu or cuda:1; by default the accelerator, if any"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(
-        prog="hf-multiloss", description="Check data, convert a checkpoint, or use a trained model."
+        prog="hf-multiloss", description="Check or audit data, convert a checkpoint, or use a trained model."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -32,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files, or folders to search")
     predict.add_argument("--format", choices=["text", "jsonl"], default="text")
     predict.add_argument("--batch_size", type=int, default=8)
-    predict.add_argument("--device", help="such as cpu or cuda:1; by default the accelerator, if any")
+    predict.add_argument("--device", help=DEVICE_HELP)
     job = predict.add_argument_group("what to do, other than caption or use the trained classes")
     one_job = job.add_mutually_exclusive_group()
     one_job.add_argument("--question", action="append", help="ask it of each image; may be repeated")
@@ -58,8 +66,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--model_name_or_path", "--model", help="count tokens with its tokenizer; no weights are loaded"
     )
     check.add_argument("--prompt", help="text before every caption; by default the model's")
-    for option in fields(DataOptions):
-        check.add_argument(f"--{option.name}", help=option.metadata["help"])
+
+    audit = command("audit", _audit, "find the captions that do not fit their images")
+    audit.add_argument("data", metavar="DATA", help="an annotation file, a folder or a Hub name")
+    audit.add_argument(
+        "--output_dir", metavar="DIR", required=True, help="for the scores, page and clean data"
+    )
+    audit.add_argument(
+        "--model", "--model_name_or_path", default=LARGE_CAPTIONER, help="a captioner; by default %(default)s"
+    )
+    audit.add_argument("--image_size", type=int, help="side in pixels; by default the model's")
+    audit.add_argument("--device", help=DEVICE_HELP)
+    audit.add_argument("--skip_bad_records", action="store_true", help="leave out those that cannot be used")
+    audit.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier audit")
+    for reads_data, option in product((check, audit), fields(DataOptions)):
+        reads_data.add_argument(f"--{option.name}", help=option.metadata["help"])
 
     report = command("report", _report, "write an HTML report of a run, finished or not, or compare several")
     report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
@@ -105,6 +126,18 @@ def _check(options: argparse.Namespace) -> None:
     print("No problems found.")
 
 
+def _audit(options: argparse.Namespace) -> None:
+    from hf_multiloss.auditing.audit import audit
+    from hf_multiloss.auditing.files import CLEAN, PAGE
+
+    with _plain_warnings():
+        findings = audit(**{name: value for name, value in vars(options).items() if name != "run"})
+    folder = Path(options.output_dir)
+    print(*findings.summary(), f"\nLook at them in a browser: {folder / PAGE}", sep="\n")
+    if findings.suspects:
+        print(f"Train without the suspects: --dataset_name {shlex.quote(str(folder / CLEAN))}")
+
+
 def _convert(options: argparse.Namespace) -> None:
     from hf_multiloss.models.convert.convert import convert
 
@@ -128,16 +161,21 @@ def _predict(options: argparse.Namespace) -> None:
 
     paths = find_images(options.images)
 
-    from tqdm import tqdm
-
     from hf_multiloss.cli.predict import predict_rows
     from hf_multiloss.inference.predictor import Predictor
 
     predictor = Predictor.from_pretrained(options.model, options.device)
     rows, shown = predict_rows(predictor, tqdm(paths, unit="image", delay=1), vars(options))
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
+    with _plain_warnings():
         for row in rows:
             cells = (f"{row[name]:.4f}" if name == "score" else row[name] for name in shown)
             line = json.dumps(row, ensure_ascii=False) if options.format == "jsonl" else "\t".join(cells)
             tqdm.write(line, file=sys.stdout)
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Without the line of our code, and above any progress bar."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
+        yield

@@ -1,12 +1,13 @@
 """The only module that talks to the process group. Every process must make the same calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
 from torch import Tensor
+from tqdm import tqdm
 
 from hf_multiloss.common.errors import InputError
 
@@ -28,6 +29,21 @@ def gather_rounds(mine: list[T]) -> list[T]:
 
 def from_all_processes(value: T) -> list[T]:
     return gather_object([value])
+
+
+def share_out(work: Callable[[Any], T], batches: Sequence[Sized], bar: tqdm) -> list[T]:
+    """Each process works on a share of the batches, and gets the results of all, in order."""
+    state, mine = PartialState(), []
+    for batch in batches[state.process_index :: state.num_processes]:
+        mine.append(work(batch))
+        bar.update(min(len(batch) * state.num_processes, bar.total - bar.n))
+    shares = from_all_processes(mine)
+    return [shares[number % len(shares)][number // len(shares)] for number in range(len(batches))]
+
+
+def progress_bar(title: str, images: int) -> tqdm:
+    """Only the first process shows it."""
+    return tqdm(desc=title, total=images, unit="image", delay=1, disable=PartialState().process_index > 0)
 
 
 def gathered(weight: Tensor, to_change: bool = False) -> AbstractContextManager:

@@ -52,7 +52,7 @@ def probe_images(data: Mapping[str, Dataset], process: int = 0, processes: int =
     ):
         for chunk in batches_of(rows, AT_ONCE):
             images = {row["image_id"]: row["image"] for row in chunk if row["image_id"] not in probes}
-            probes.update(zip(images, pool.map(_probe, images.values()), strict=True))
+            probes.update(zip(images, pool.map(probe_image, images.values()), strict=True))
             progress.update(len(chunk))
     return probes
 
@@ -93,7 +93,7 @@ def collecting_notices() -> Iterator[list[str]]:
     notices += dict.fromkeys(str(warning.message) for warning in caught)
 
 
-def _probe(image: Any) -> Probe:
+def probe_image(image: Any) -> Probe:
     try:
         open_image(image, least_side=1)
     except InputError as error:

@@ -10,6 +10,7 @@ from hf_multiloss.tasks import TextKind
 
 Record = Mapping[str, Any]
 
+MODEL_WRITTEN = "model_written"  # a record's list of those of its captions that a model wrote
 EXAMPLES = {
     "captions": '{"image": "cat.jpg", "captions": ["a cat"]}',
     "questions": '{"image": "cat.jpg", "questions": [{"question": "what is it?", "answers": ["a cat"]}]}',

@@ -4,23 +4,31 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hf_multiloss.common import run_files
 from hf_multiloss.common.chance import ITC_AUROC, at_chance
-from hf_multiloss.common.staging import staged
-from hf_multiloss.data.records import Records, questions_of, without_images
+from hf_multiloss.common.staging import staged, write_whole
+from hf_multiloss.data.batches.ids import tokenize
+from hf_multiloss.data.records import (
+    MODEL_WRITTEN,
+    Records,
+    captions_of,
+    name_of,
+    questions_of,
+    without_images,
+)
 from hf_multiloss.experiment.data import DemoSplits
 from hf_multiloss.inference.reranking import ITM, LIKELIHOOD, NO_RERANKER
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.reporting import scores
-from hf_multiloss.reporting.gallery import keep_thumbnails
+from hf_multiloss.reporting.gallery import keep_thumbnails, shrunk
 from hf_multiloss.reporting.report import sparing_the_run, write_report
 from hf_multiloss.training.checkpoints.run_folder import RunFolder, explaining_failed_writes
 from hf_multiloss.training.plan.records import evaluation_records
 from hf_multiloss.training.trainer import MultiLossTrainer
 
-EXAMPLES = 4
+EXAMPLES, MISFITS_SHOWN = 4, 6
 RERANKING = {
     ITM: "In validation, searches did best re-ranked by the ITM head: give `predict` --rerank 16.",
     LIKELIHOOD: "In validation, searches did best re-ranked by the decoder: give `predict` --rerank 16.",
@@ -33,17 +41,7 @@ def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: An
 
     `before` is what `trainer.predict` gave for the starting model, and `training` what `train` gave.
     """
-    args, after = trainer.args, trainer.final_evaluation()
-    metrics = {**before.metrics, **training.metrics, **after.metrics}
-    rows = {"validation": _prediction_rows(trainer.cases(data["validation"]), after, before)}
-    if args.do_predict:
-        test: Any = trainer.predict(data["test"])
-        metrics |= test.metrics
-        rows["test"] = _prediction_rows(trainer.cases(data["test"]), test)
-    metrics |= trainer.plan.judge.improvement(metrics)
-    if trainer.is_world_process_zero():
-        _save(trainer, metrics, rows)
-    args.say(summary(metrics, rows["validation"]))
+    args, scored = trainer.args, save_results(trainer, data, before, training)
     model: Any = trainer.model
     if model.contents.reranker and not at_chance(ITC_AUROC, model.contents.head_scores):
         args.say(f"\n{RERANKING[model.contents.reranker]}")
@@ -51,8 +49,24 @@ def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: An
         kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
         args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
     if args.write_report and trainer.is_world_process_zero():
-        _write_report(trainer, data["validation"], _scored(after, before))
+        _write_report(trainer, data["validation"], scored)
     _say_what_comes_next(trainer, isinstance(data, DemoSplits))
+
+
+def save_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: Any, training: Any) -> list[int]:
+    """Writes and prints the scores and predictions. Gives the validation cases that have any."""
+    after = trainer.final_evaluation()
+    metrics = {**before.metrics, **training.metrics, **after.metrics}
+    rows = {"validation": _prediction_rows(trainer.cases(data["validation"]), after, before)}
+    if trainer.args.do_predict:
+        test: Any = trainer.predict(data["test"])
+        metrics |= test.metrics
+        rows["test"] = _prediction_rows(trainer.cases(data["test"]), test)
+    metrics |= trainer.plan.judge.improvement(metrics)
+    if trainer.is_world_process_zero():
+        _save(trainer, metrics, rows)
+    trainer.args.say(summary(metrics, rows["validation"]))
+    return _scored(after, before)
 
 
 def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
@@ -79,8 +93,31 @@ def _write_report(trainer: MultiLossTrainer, validation: Records, scored: list[i
         counts = (len(questions_of(record)) if asks else 1 for record in without_images(records))
         record_of_case = [index for index, count in enumerate(counts) for _ in range(count)]
         keep_thumbnails(folder, lambda row: records[record_of_case[scored[row]]]["image"])
+        _keep_misfits(trainer, folder)
     if write_report([folder], folder / run_files.REPORT):
         trainer.args.say(f"\nOpen the report in a browser: {folder / run_files.REPORT}")
+
+
+def _keep_misfits(trainer: MultiLossTrainer, folder: Path) -> None:
+    model, processor = cast(Any, trainer.model), cast(Any, trainer.processing_class)
+    can_judge = model.task.captions and not at_chance(ITC_AUROC, model.contents.head_scores)
+    found, rows = trainer.misfits() if can_judge else [], []
+    for misfit in found[:MISFITS_SHOWN]:
+        record = trainer.train_dataset[misfit.record]
+        captions = captions_of(record)
+        texts = dict(zip(map(tuple, tokenize(processor.tokenizer, captions)), captions, strict=True))
+        if caption := texts.get(misfit.text):  # a collator of the user's may have changed it
+            row = {
+                "name": str(record.get("image_id") or name_of(record)),
+                "caption": caption,
+                "cosine": misfit.cosine,
+            }
+            is_written = caption in (record.get(MODEL_WRITTEN) or ())
+            rows.append(row | {MODEL_WRITTEN: is_written, "thumbnail": shrunk(record["image"])})
+    if rows:
+        write_whole(folder / run_files.MISFITS, json.dumps({"images": len(found), "worst": rows}))
+    else:
+        (folder / run_files.MISFITS).unlink(missing_ok=True)
 
 
 def _prediction_rows(cases: list[dict[str, Any]], after: Any, before: Any = None) -> list[dict[str, Any]]:

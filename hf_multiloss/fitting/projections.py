@@ -55,7 +55,7 @@ def solve_projections(
     losses = torch.zeros(len(ridges), len(TEMPERATURES), dtype=torch.float64)
     guessing, of_rival = 0.0, torch.zeros_like(TEMPERATURES)
     for held_out in held_out_images(len(pairs.images)):
-        analysis, unseen = _Analysis(pairs.among(~held_out)), pairs.among(held_out)
+        analysis, unseen = Analysis(pairs.among(~held_out)), pairs.among(held_out)
         guessing += float(_info_nce(torch.zeros(unseen.positives.shape), unseen)[0])
         of_rival += _info_nce(unseen.cosines(*rival), unseen) if rival else torch.inf
         for row, ridge in enumerate(ridges):
@@ -63,14 +63,14 @@ def solve_projections(
     if of_rival.min() <= losses.min():
         return None
     row, column = divmod(int(losses.round(decimals=4).argmin()), len(TEMPERATURES))
-    layers = _turned(*_Analysis(pairs).layers(*ridges[row], width), seed)
+    layers = _turned(*Analysis(pairs).layers(*ridges[row], width), seed)
     images, texts = map(_sized, layers, (pairs.images, pairs.texts))
     return Projections(
         images, texts, float(TEMPERATURES[column]), float(losses.min()) < (1 - LEAST_GAIN) * guessing
     )
 
 
-class _Analysis:
+class Analysis:
     """The part of the work that no ridge changes."""
 
     def __init__(self, pairs: Pairs) -> None:

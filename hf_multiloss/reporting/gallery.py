@@ -59,27 +59,27 @@ def keep_thumbnails(folder: Path, image_of_row: Callable[[int], ImageSource]) ->
     """For the rows of the run's predictions that its report will show."""
     cases = read_cases(read_runs([folder])[0])
     shown = [cases.scored[place] for group in cases.picks().values() for place in group]
-    kept = {_key(case): _shrunk(image_of_row(case.row)) for case in shown}
+    kept = {_key(case): shrunk(image_of_row(case.row)) for case in shown}
     write_whole(folder / run_files.THUMBNAILS, json.dumps(kept))
 
 
 def thumbnail(case: Case, kept: Mapping[str, str | None]) -> str | None:
-    """A JPEG in base 64, or None if the image is gone."""
-    return kept.get(_key(case)) or (_shrunk(case.path) if case.path else None)
+    return kept.get(_key(case)) or (shrunk(case.path) if case.path else None)
 
 
 def _key(case: Case) -> str:
     return f"{case.row} {case.name}"
 
 
-def _shrunk(source: ImageSource) -> str | None:
+def shrunk(source: ImageSource, side: int = SIDE) -> str | None:
+    """A JPEG in base 64, or None if the image cannot be read."""
     try:
-        image = open_image(source, least_side=2 * SIDE)
+        image = open_image(source, least_side=2 * side)
     except InputError:
         return None
-    if max(image.size) > SIDE:
+    if max(image.size) > side:
         image = image.copy()  # it may be the record's own
-        image.thumbnail((SIDE, SIDE))
+        image.thumbnail((side, side))
     jpeg = io.BytesIO()
     image.save(jpeg, "JPEG", quality=85, subsampling=0, comment=b"")  # Pillow would copy the comment
     return base64.b64encode(jpeg.getvalue()).decode()

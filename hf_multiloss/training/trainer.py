@@ -27,6 +27,7 @@ from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.store import CheckpointStore
 from hf_multiloss.training.hardware import zero
 from hf_multiloss.training.hardware.device import autocast, use_cpu_threads
+from hf_multiloss.training.heads.misfits import Misfit
 from hf_multiloss.training.heads.solver import HeadSolver
 from hf_multiloss.training.plan.fresh_starts import FreshStarts
 from hf_multiloss.training.plan.optimizer import parameter_groups
@@ -313,6 +314,14 @@ class MultiLossTrainer(Trainer):
         """Predictions and metrics of the model that training ended with, reused if training made them."""
         known = self._validator.kept_evaluation(self.state)
         return known or self.predict(self.eval_dataset, metric_key_prefix="eval")
+
+    def adopt_baseline(self, scores: Mapping[str, float]) -> None:
+        """For a run that goes on from another's result: the `before_` scores of that one's starting model."""
+        self._validator.keep(scores)
+
+    def misfits(self) -> list[Misfit]:
+        """The texts that fit the latest training images worst, if the run has made the projections."""
+        return self._heads.misfits()
 
     def _score(self, prefix: str) -> None:
         for name, records in self._data.evaluation.items():

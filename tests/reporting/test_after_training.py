@@ -1,6 +1,7 @@
 """The report that a run leaves."""
 
 import io
+import re
 import shutil
 
 import datasets
@@ -8,8 +9,10 @@ import pytest
 from PIL import Image
 
 from hf_multiloss.experiment.results import write_results
+from recipes import caption
+from tests.benchmarks.noise import spoiled
 from tests.reporting.saved_runs import cards, report, words
-from tests.tiny import records, trainer_for
+from tests.tiny import captioned, records, save_folder, trainer_for
 
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
 
@@ -58,3 +61,15 @@ def test_an_old_report_does_not_outlive_its_run(tmp_path):
     again.save_model()
 
     assert not [path for name in ("report*", "thumbnails*", "all_results*") for path in tmp_path.glob(name)]
+
+
+def test_a_caption_runs_report_shows_its_wrong_training_captions(tmp_path, scene_captioner):
+    train, wrong = spoiled(captioned(160), 0.1, "swaps", seed=0)
+    photos = save_folder(tmp_path / "photos", {"train": train, "validation": captioned(20, seed=1)})
+    places = {"dataset_name": photos, "model_name_or_path": scene_captioner, "output_dir": tmp_path / "run"}
+    caption.main([*(f"--{name}={place}" for name, place in places.items()), "--max_steps=20", "--use_cpu"])
+
+    section = (tmp_path / "run/report.html").read_text().partition('id="misfits"')[2]
+    shown = re.findall(r'train/(\d+)\.png</figcaption>.*?<dd dir="auto">(.*?)</dd>', section, re.DOTALL)
+    assert len(shown) == section.count("data:image/jpeg") == 6
+    assert all(wrong[2 * int(row) + train[int(row)]["captions"].index(text)] for row, text in shown)

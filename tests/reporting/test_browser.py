@@ -1,7 +1,5 @@
 """The report in a real Chromium."""
 
-import os
-import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -18,20 +16,6 @@ FILE_NAME, RUN_NAME, LOSS_NAME = '"><img src=name.png>.png', "<i>运行 & co", "
 class Site(SimpleHTTPRequestHandler):
     def log_request(self, *_):
         self.server.asked.append(self.path)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
-    path = next(filter(None, map(shutil.which, names)), None)
-    if not os.environ.get("REQUIRE_BROWSER"):
-        pytest.importorskip("playwright")
-        if path is None:
-            pytest.skip("needs chromium on the PATH, or its path in CHROMIUM")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture(scope="module")

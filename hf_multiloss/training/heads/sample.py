@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,6 +21,7 @@ Text = tuple[int, ...]  # token ids
 class SeenImage(NamedTuple):
     key: int
     label_key: int
+    record: int  # its index in the training data, or -1 in a stream
     state: Tensor  # of its first token
     texts: list[Text]
 
@@ -90,7 +92,9 @@ class Sample:
         if (images := self.images()) and writes:
             texts = [text for image in images for text in image.texts]
             tensors = {
-                "keys": torch.tensor([(one.key, one.label_key, len(one.texts)) for one in images]),
+                "keys": torch.tensor(
+                    [(one.key, one.label_key, one.record, len(one.texts)) for one in images]
+                ),
                 "states": torch.stack([one.state for one in images]),
                 "lengths": torch.tensor(list(map(len, texts))),
                 "tokens": torch.tensor([token for text in texts for token in text]),
@@ -104,8 +108,10 @@ class Sample:
         if file.exists():
             saved = load_file(file)
             texts = (tuple(one.tolist()) for one in saved["tokens"].split(saved["lengths"].tolist()))
-            for (key, label, count), state in zip(saved["keys"].tolist(), saved["states"], strict=True):
-                self._images[key] = SeenImage(key, label, state.clone(), [next(texts) for _ in range(count)])
+            for (key, label, record, count), state in zip(
+                saved["keys"].tolist(), saved["states"], strict=True
+            ):
+                self._images[key] = SeenImage(key, label, record, state.clone(), list(islice(texts, count)))
             self.is_complete = bool(saved["is_complete"])
 
 
@@ -115,8 +121,9 @@ def _images_of(batch: Mapping[str, Any], states: Tensor) -> list[SeenImage]:
     for pair in draw_pairs(pairs_of(batch), TEXTS_PER_IMAGE, seed=0):
         texts.setdefault(pair.image_row, []).append(tuple(pair.token_ids))
     keys, labels, states = batch["image_keys"].tolist(), batch["label_keys"].tolist(), states.float().cpu()
+    records = [-1 if index is None else index for index in batch.get("drawn_from", [None] * len(keys))]
     return [
-        SeenImage(keys[row], labels[row], states[row].clone(), own)
+        SeenImage(keys[row], labels[row], records[row], states[row].clone(), own)
         for row, own in texts.items()
         if states[row].isfinite().all()
     ]

@@ -27,6 +27,7 @@ from hf_multiloss.training.hardware import zero
 from hf_multiloss.training.hardware.device import autocast
 from hf_multiloss.training.hardware.model_handle import ModelHandle
 from hf_multiloss.training.heads import layers
+from hf_multiloss.training.heads.misfits import Misfit, misfits
 from hf_multiloss.training.heads.sample import Sample, SeenImage
 from hf_multiloss.training.step.feature_cache import FeatureCache
 from hf_multiloss.training.step.loader import StepLoader
@@ -52,6 +53,7 @@ class HeadSolver(TrainerCallback):
         self._model, self._args = model, args
         self._seed = stable_key(args.seed, "heads")
         self._sample = Sample(MOST_IMAGES)
+        self._last_solved_on: tuple[list[SeenImage], Pairs] | None = None
         self._has_trained = False
         self.seconds = 0.0
 
@@ -81,6 +83,9 @@ class HeadSolver(TrainerCallback):
     def save(self, checkpoint: Path) -> None:
         if self._follows_towers and not self._args.save_only_model:
             self._sample.save(checkpoint / HEAD_SAMPLE, self._args.should_save)
+
+    def misfits(self) -> list[Misfit]:
+        return misfits(*self._last_solved_on) if self._last_solved_on else []
 
     def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
         if self._is_due(state):
@@ -166,6 +171,7 @@ class HeadSolver(TrainerCallback):
         with self._inferring(model):
             rival = None if self._sample.is_complete else [_layer(model, name) for name in PROJECTIONS]
             found = self._projections(pairs := self._pairs(model, images), rival)
+        self._last_solved_on = images, pairs
         if found and found.beats_guessing:
             self._adopt(found, images, pairs)
             zero.take_up_changed_weights(self._args, optimizer)

@@ -68,7 +68,7 @@ class CarefulCollator:
         lengths = (batch[name].shape[1] for name in ("input_ids", "answer_ids") if name in batch)
         if fault := self.limits.fault(max(lengths)):
             raise InputError(f"{name_of(records[0])}: {fault}")
-        return batch
+        return {**batch, "drawn_from": [record.get("drawn_from") for record in records]}
 
     def _filler(self) -> dict[str, Any]:
         return self.collate([{**self.sound, "image": Image.new("RGB", (32, 32), "grey"), "filler": True}])
