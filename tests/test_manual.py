@@ -12,8 +12,9 @@ from transformers import BlipForConditionalGeneration
 
 from hf_multiloss import cli
 from hf_multiloss.experiment.demo.scenes import write_scenes
-from recipes import ablation, caption
-from tests.benchmarks import growth, speed
+from recipes import ablation, bootstrap, caption
+from tests.benchmarks import audit, growth, speed
+from tests.benchmarks import bootstrap as noisy_runs
 from tests.tiny import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -35,8 +36,10 @@ def flags_of(main, *command):
 
 @pytest.fixture(scope="module")
 def known_flags():
-    commands = [(cli.main, name) for name in ("predict", "check", "report", "convert")]
-    commands += [(module.main,) for module in (caption, ablation, speed, growth)]
+    commands = [(cli.main, name) for name in ("predict", "check", "audit", "report", "convert")]
+    commands += [
+        (module.main,) for module in (caption, ablation, bootstrap, speed, growth, audit, noisy_runs)
+    ]
     return OTHER_PROGRAMS.union(*(flags_of(*command) for command in commands))
 
 

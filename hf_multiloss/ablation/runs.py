@@ -16,7 +16,7 @@ from hf_multiloss.common.processes import from_all_processes, on_first_process
 from hf_multiloss.common.staging import remove, write_whole
 from hf_multiloss.data.fingerprint import Fingerprint
 from hf_multiloss.experiment.data import fingerprint_source
-from hf_multiloss.experiment.flags import INCIDENTAL, given_flags, parse_flags
+from hf_multiloss.experiment.flags import given_flags, parse_flags
 from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments.weight_syntax import check_scheduled
 from hf_multiloss.training.checkpoints.resume import saved_prompt_and_beams
@@ -29,6 +29,8 @@ REFUSED = {
     "push_to_hub": "train the best setting with the task's recipe, and push that",
     "resume_from_checkpoint": "unfinished runs go on by themselves",
 }
+# They change no result, so a finished run still counts if these differ.
+INCIDENTAL = ("config", "cpu_threads", "disable_tqdm", "hub_token", "output_dir", "overwrite_output_dir")
 
 
 class Ablation:

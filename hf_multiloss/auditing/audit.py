@@ -13,6 +13,7 @@ from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.folders import user_path
 from hf_multiloss.common.processes import on_first_process
 from hf_multiloss.data.bad_records import Survey, describe, skip_or_refuse
+from hf_multiloss.data.batches.samplers import is_stream
 from hf_multiloss.data.check import check, probe_images
 from hf_multiloss.data.load import Source, read_source
 from hf_multiloss.data.options import DataOptions
@@ -47,6 +48,10 @@ def audit(
     elif options or skip_bad_records:
         raise InputError("The data options and skip_bad_records apply to a file or a name, not to records.")
     splits: Any = data if isinstance(data, Mapping) else {"train": data}
+    if any(map(is_stream, splits.values())):
+        raise InputError(
+            "An audit reads its images in a mixed order, so it cannot take a stream. Give a list."
+        )
 
     predictor = Predictor.from_pretrained(name, device)
     captioner, processor = predictor.model, predictor.processor

@@ -12,7 +12,7 @@ from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.data.batches.ids import tokenize
 from hf_multiloss.data.batches.pixels import load_pixels
-from hf_multiloss.data.records import Record, Records, captions_of
+from hf_multiloss.data.records import Records, captions_of
 from hf_multiloss.inference.captions import write_captions
 from hf_multiloss.inference.embeddings import in_chunks
 from hf_multiloss.inference.reranking import LIKELIHOOD, rerankers
@@ -25,7 +25,7 @@ MOST_BYTES_OF_KEPT_STATES = 2**30
 class Evidence(NamedTuple):
     """Of one batch, on the CPU. Each text also stands with the next image, which makes a shuffled pair."""
 
-    signatures: Tensor  # (images, cells): see `lookalikes`
+    signatures: Tensor  # see `lookalikes`
     image_keys: Tensor  # equal for copies of an image
     image_states: Tensor  # (images, width), of the first token
     text_states: Tensor  # (texts, width)
@@ -57,8 +57,8 @@ class Reader:
     @torch.no_grad()
     def evidence(self, indices: Sequence[int]) -> Evidence:
         model, records = self._model, [self._records[index] for index in indices]
-        pixels = self._pixels(records)
-        images, signatures = model.encode_images(pixels), signatures_of(pixels)
+        pixels = load_pixels(self._processor, [record["image"] for record in records])
+        images, signatures = model.encode_images(pixels.values.to(model.device)), signatures_of(pixels.images)
         if (len(self._kept) + len(indices)) * images.states[0].nbytes <= MOST_BYTES_OF_KEPT_STATES:
             self._kept.update(zip(indices, images.states.cpu(), strict=True))
 
@@ -85,13 +85,11 @@ class Reader:
         """The model's own, with one beam."""
         states = {index: self._kept[index] for index in indices if index in self._kept}
         if missing := [index for index in indices if index not in states]:
-            encoded = self._model.image_states(self._pixels([self._records[index] for index in missing]))
+            pixels = load_pixels(self._processor, [self._records[index]["image"] for index in missing])
+            encoded = self._model.image_states(pixels.values.to(self._model.device))
             states.update(zip(missing, encoded.cpu(), strict=True))
         batch = torch.stack([states[index] for index in indices]).to(self._model.device)
         return [one.text for one in write_captions(self._model, self._processor, batch, num_beams=1)]
-
-    def _pixels(self, records: Sequence[Record]) -> Tensor:
-        return load_pixels(self._processor, [one["image"] for one in records]).values.to(self._model.device)
 
 
 def _lift(log_likelihoods: Tensor, lengths: Tensor) -> Tensor:

@@ -16,20 +16,27 @@ from hf_multiloss.common.folders import user_path
 from hf_multiloss.common.run_files import is_our_report
 from hf_multiloss.common.staging import staged
 from hf_multiloss.data.images import ImageSource, content_id, open_image
-from hf_multiloss.data.sources.annotation_files import dataset_root
+from hf_multiloss.data.layouts.columns import header_score
+from hf_multiloss.data.options import DataOptions
+from hf_multiloss.data.records import Record
+from hf_multiloss.data.sources.annotation_files import dataset_root, is_searched
 
 SCORES, PAGE, CLEAN, IMAGES = "scores.jsonl", "audit.html", "clean.jsonl", "audit-images"
 NAMES = (SCORES, PAGE, CLEAN, IMAGES)
+OWN = ("image", "captions", "questions", "label", "concepts", "split")
 
 
 def claim(folder: Path, overwrite: bool, sources: Iterable[Any] = ()) -> None:
     """Refuses a folder in which the audit would replace or spoil anything. `sources` are what it reads."""
     for source in filter(None, sources):
         place = user_path(source).resolve()
-        # Beside annotations, or in a folder named like a split, the new files would be taken for more.
-        homes = {place if place.is_dir() else place.parent, dataset_root(place)}
-        if place.exists() and {folder.resolve(), dataset_root(folder.resolve() / CLEAN)} & homes:
-            raise InputError(f'"{folder}" holds the data, which must not change. Give another --output_dir.')
+        home = place if place.is_dir() else place.parent
+        # The new files would be taken for more annotations.
+        is_among = folder.resolve().is_relative_to(dataset_root(place)) and is_searched(folder.resolve())
+        if place.exists() and (is_among or folder.resolve() in (home, dataset_root(place))):
+            raise InputError(
+                f'"{folder}" is a part of the data, which must not change. Give another --output_dir.'
+            )
     found = [name for name in NAMES if (folder / name).exists()]
     if found and not is_our_report(folder / PAGE):
         raise InputError(
@@ -53,13 +60,13 @@ def write_audit(findings: Findings, page: str, folder: Path) -> None:
         with staged(folder) as stage, _open(stage / SCORES) as scores, _open(stage / CLEAN) as clean:
             for index, group in groupby(findings.pairs, lambda pair: pair.record):
                 record, pairs = findings.records[index], list(group)
-                record = {**record, "image": _path_of(record["image"], stage, folder)}
+                record = {**record, "image": _path_of(record["image"], stage)}
                 for pair in pairs:
                     row = {"image_id": record["image_id"], "caption": pair.caption, "score": pair.score}
                     row |= {"suspect": pair.suspect, "split": record["split"], "image": record["image"]}
                     scores.write(json_line(row))
                 if kept := [pair.caption for pair in pairs if not pair.suspect]:
-                    clean.write(json_line(record | {"captions": kept}))
+                    clean.write(json_line(_loadable(record) | {"captions": kept}))
             (stage / PAGE).write_text(page, "utf-8", "replace")
     except OSError as error:
         raise InputError(f'Cannot write to "{folder}" ({error}). Is the disk full?') from error
@@ -74,11 +81,20 @@ def read_lines(file: Path) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, lines)
 
 
+def _loadable(record: Record) -> dict[str, Any]:
+    """Without any further field whose name would make it a rival to ours, such as `file_name` or `text`."""
+    return {
+        name: value
+        for name, value in record.items()
+        if name in OWN or not header_score([name], DataOptions())
+    }
+
+
 def _open(file: Path) -> Any:
     return file.open("w", encoding="utf-8", errors="backslashreplace")
 
 
-def _path_of(image: ImageSource, stage: Path, folder: Path) -> str:
+def _path_of(image: ImageSource, stage: Path) -> str:
     if isinstance(image, dict) and image.get("bytes") is None:
         image = image["path"]
     if isinstance(image, str | os.PathLike):
@@ -89,4 +105,4 @@ def _path_of(image: ImageSource, stage: Path, folder: Path) -> str:
         (stage / IMAGES / name).write_bytes(image["bytes"])
     else:
         open_image(image).save(stage / IMAGES / (name := f"{content_id(image)}.png"))
-    return str(folder.absolute() / IMAGES / name)
+    return f"{IMAGES}/{name}"

@@ -1,7 +1,7 @@
 """Judging every pair of a dataset, and what comes of it."""
 
 from bisect import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -89,9 +89,10 @@ class Findings:
 
         order = torch.tensor([index for batch in batches for index in batch])
         scores, counts, signatures = map(torch.cat, zip(*judged, strict=True))
-        scores = scores[order.repeat_interleave(counts).argsort(stable=True)].round(decimals=3)
-        threshold = Threshold.of(scores)
-        texts = ((index, text) for index, own in enumerate(records.captions()) for text in own)
+        texts = [(index, text) for index, own in enumerate(records.captions()) for text in own]
+        scores = scores[order.repeat_interleave(counts).argsort(stable=True)]
+        scores, shuffled = _allowing_for_common_captions(scores, texts).round(decimals=3).unbind(1)
+        threshold = Threshold.of(scores, shuffled[~shuffled.isnan()])
         pairs = [
             Pair(*pair, score, threshold.suspects(score))
             for pair, score in zip(texts, scores.tolist(), strict=True)
@@ -109,10 +110,9 @@ class Findings:
     @property
     def boilerplate(self) -> list[list[Pair]]:
         """The pairs of each caption that many images share though it fits them no better than others."""
-        by_text: dict[str, dict[int, Pair]] = {}
-        for pair in self.pairs:
-            by_text.setdefault(" ".join(pair.caption.casefold().split()), {})[pair.record] = pair
-        shared = (list(group.values()) for group in by_text.values() if len(group) >= MANY_IMAGES)
+        shared = (
+            [self.pairs[row] for row in rows] for rows in _common_captions(pair[:2] for pair in self.pairs)
+        )
         unrelated = (
             group for group in shared if 5 * sum(pair.score >= RELATED for pair in group) <= len(group)
         )
@@ -123,6 +123,11 @@ class Findings:
 
     def summary(self) -> list[str]:
         lines = [CANNOT_TELL if self.threshold.score is None else self._verdict()]
+        if scored := sum(self.records.split_of(pair.record) != "train" for pair in self.suspects):
+            lines.append(
+                f"{scored:,} of them are in validation or test, so scores on the clean data do not compare "
+                "with scores on the whole."
+            )
         if groups := self.lookalikes:
             across = sum(map(self.crosses_splits, groups))
             lines.append(f"{counted(len(groups), 'group')} of nearly equal images, {across:,} across splits.")
@@ -141,3 +146,22 @@ class Findings:
 def _judged(judge: Judge, evidence: Evidence) -> tuple[Tensor, Tensor, Tensor]:
     """The scores, each image's number of them, and its signature."""
     return judge.scores(evidence), evidence.image_of_text.bincount(), evidence.signatures
+
+
+def _common_captions(pairs: Iterable[tuple[int, str]]) -> list[list[int]]:
+    """For each caption that many records have, the numbers of its pairs."""
+    by_text: dict[str, list[tuple[int, int]]] = {}
+    for number, (record, caption) in enumerate(pairs):
+        by_text.setdefault(" ".join(caption.casefold().split()), []).append((record, number))
+    return [[number for _, number in uses] for uses in by_text.values() if len(dict(uses)) >= MANY_IMAGES]
+
+
+def _allowing_for_common_captions(scores: Tensor, pairs: Iterable[tuple[int, str]]) -> Tensor:
+    """Changes the judge's two columns in place.
+
+    A caption that is true of most images cannot stand out with any of them. It shows its worth by scoring
+    low with the rest, so its scores count from there.
+    """
+    for rows in _common_captions(pairs):
+        scores[rows] -= scores[rows, 1].nanmean().nan_to_num().clamp(max=0)
+    return scores

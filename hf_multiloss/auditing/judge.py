@@ -42,7 +42,10 @@ class Judge(NamedTuple):
         return cls(projections, weights, -(shuffled @ weights).mean())
 
     def scores(self, evidence: Evidence) -> Tensor:
-        return _measures(self.projections, evidence)[:, 0] @ self.weights + self.offset
+        """(texts, 2): with its own image, and with the next. That is NaN if it has the text too."""
+        scores = _measures(self.projections, evidence) @ self.weights + self.offset
+        scores[evidence.fits_next, 1] = torch.nan
+        return scores
 
     def save(self, file: Path) -> None:
         with staged(file.parent) as stage:

@@ -28,15 +28,16 @@ class Threshold(NamedTuple):
     false_alarms: float
 
     @classmethod
-    def of(cls, scores: Tensor) -> Self:
+    def of(cls, scores: Tensor, shuffled: Tensor) -> Self:
         """The one at which the fewest pairs are expected on the wrong side."""
         if SHUFFLED.cdf(scores).mean() < LEAST_AUROC:
             return cls(None, 0.0)
         wrong_share, right = _mixture(scores)
         assumed, alarms = max(wrong_share, LEAST_ASSUMED_SHARE), right.cdf(CANDIDATES)
         best = (assumed * (1 - SHUFFLED.cdf(CANDIDATES)) + (1 - assumed) * alarms).argmin()
-        expected = float(alarms[best]) * (1 - wrong_share) * len(scores)
-        return cls(float(CANDIDATES[best]), min(expected, float((scores < CANDIDATES[best]).sum())))
+        score = float(CANDIDATES[best])
+        flagged, expected = int((scores < score).sum()), float(alarms[best]) * (1 - wrong_share) * len(scores)
+        return cls(score, min(flagged, max(expected, flagged - _wrong_below(score, scores, shuffled))))
 
     def suspects(self, score: float) -> bool:
         return self.score is not None and score < self.score
@@ -51,3 +52,13 @@ def _mixture(scores: Tensor) -> tuple[float, Normal]:
         right = Normal(mean, spread.clamp(min=LEAST_SPREAD))
         is_right = (right.log_prob(scores) - as_wrong + is_right.mean().logit(1e-6)).sigmoid()
     return 1 - float(is_right.mean()), right
+
+
+def _wrong_below(score: float, scores: Tensor, shuffled: Tensor) -> float:
+    """Right pairs have a longer low tail than a normal curve, but seldom reach the shuffled ones' median.
+
+    So about twice as many pairs are wrong as lie below that (Storey 2002).
+    """
+    if not len(shuffled):
+        return 0.0
+    return float(2 * (scores <= shuffled.median()).sum() * (shuffled < score).double().mean())

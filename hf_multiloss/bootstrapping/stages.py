@@ -25,12 +25,13 @@ from hf_multiloss.common.staging import remove, write_whole
 from hf_multiloss.data.fingerprint import Fingerprint
 from hf_multiloss.data.records import MODEL_WRITTEN, Record
 from hf_multiloss.experiment.data import load_splits
-from hf_multiloss.experiment.flags import INCIDENTAL, given_flags, parse_flags
+from hf_multiloss.experiment.flags import parse_flags
 from hf_multiloss.experiment.models import load_model
 from hf_multiloss.experiment.results import save_results, write_results
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.run_folder import RunFolder, last_checkpoint
 from hf_multiloss.training.hardware.device import autocast, use_cpu_threads
+from hf_multiloss.training.plan.losses import read_options
 from hf_multiloss.training.trainer import MultiLossTrainer
 
 # The first round only has to write. So the heads are still new in the second, which solves for them.
@@ -43,6 +44,8 @@ CAPTIONS_ONLY: dict[str, Any] = {
     "push_to_hub": False,
     "do_predict": False,
 }
+# Finished stages depend on these. A round of training checks the other flags itself as it resumes.
+FOR_ALL_STAGES = ("dataset_name", "image_folder", "model_name_or_path", "image_size", "seed")
 
 
 class Bootstrap:
@@ -53,6 +56,10 @@ class Bootstrap:
         self._shop, resumes = Workshop(args.output_dir), _resumes(args)
         if recipe.streaming or args.deepspeed_plugin:
             raise InputError("Bootstrapping works with neither --streaming nor DeepSpeed. Leave it out.")
+        if any("class" in options for options in read_options(args.losses).values()):
+            raise InputError(
+                "Uncaptioned images have no labels or other fields, so --losses cannot add a loss."
+            )
         if args.device.type == "cpu":
             use_cpu_threads(args.cpu_threads)
         read = recipe.model_name_or_path, [recipe.dataset_name, recipe.image_folder, *unlabeled]
@@ -66,7 +73,9 @@ class Bootstrap:
         found = find_unlabeled(unlabeled, self._data, recipe, args)
         self._unlabeled = [*found.values(), *(demo.unlabeled if demo else ())]
 
-        facts = _deciding_flags(flags) | {"uncaptioned images": stable_key(*found)}
+        given = vars(recipe) | vars(args)
+        facts: dict[str, Any] = {f"--{name}": given[name] for name in FOR_ALL_STAGES}
+        facts |= {"uncaptioned images": stable_key(*found.values(), *found)}
         facts |= {f"{name} data": [*Fingerprint.of(self._data[name])] for name in ("train", "validation")}
         on_first_process(lambda: (self._shop.go_on if goes_on else self._shop.begin)(facts))
 
@@ -88,10 +97,10 @@ class Bootstrap:
                 findings = audit_with(*model, {"train": self._data["train"]}, shop.audit, "the training data")
             self._args.say("\n".join([*findings.summary(), f"They are shown in {shop.audit / files.PAGE}"]))
             on_first_process(lambda: findings.judge.save(shop.judge))
-        clean: list[Record] = list(files.read_lines(shop.audit / files.CLEAN))
+        clean = list(self._audited(files.CLEAN))
         if len(clean) < FEWEST_IMAGES:
             raise InputError(f"The audit leaves only {counted(len(clean), 'image')}. Caption more of them.")
-        doubted = (row["image"] for row in files.read_lines(shop.audit / files.SCORES) if row["suspect"])
+        doubted = (row["image"] for row in self._audited(files.SCORES) if row["suspect"])
         return clean, list(dict.fromkeys(doubted))
 
     def train_captioner(self, records: Sequence[Record]) -> None:
@@ -116,7 +125,8 @@ class Bootstrap:
                 for image, text, score in zip(images, texts, scores, strict=True)
             )
             on_first_process(lambda: write_whole(shop.written, "".join(map(files.json_line, rows))))
-        kept = {row["image"]: row["caption"] for row in files.read_lines(shop.written) if row["accepted"]}
+        saved = zip(images, files.read_lines(shop.written), strict=True)
+        kept = {image: row["caption"] for image, row in saved if row["accepted"]}
         self._args.say(f"The filter accepts {len(kept):,} of {len(images):,}. They are in {shop.written}")
         return kept
 
@@ -125,6 +135,7 @@ class Bootstrap:
         self._args.say("\n=== Training on, with the written captions too")
         first, args = self._shop.captioner, self._args
         scores = run_files.read_object(first / run_files.METRICS)
+        del scores["before_loss"]  # it is a total of other losses than this round's
         before = SimpleNamespace(
             metrics={name: value for name, value in scores.items() if name.startswith("before_")},
             predictions=[row["before"] for row in files.read_lines(first / run_files.PREDICTIONS)],
@@ -175,6 +186,11 @@ class Bootstrap:
             yield model.to(self._args.device), processor
         model.cpu()  # the caller's name for it outlives the block
 
+    def _audited(self, name: str) -> Iterator[Record]:
+        """The rows of one of the audit's files, which names the images that it copied from its own folder."""
+        folder = self._shop.audit.absolute()
+        return (row | {"image": str(folder / row["image"])} for row in files.read_lines(folder / name))
+
     def _has(self, result: Path, stage: str) -> bool:
         is_done = on_first_process(result.exists)
         self._args.say(f"\n=== {stage}{': done already' * is_done}")
@@ -186,17 +202,6 @@ def _resumes(args: MultiLossArguments) -> bool:
     if isinstance(given, str) and Path(given).resolve() != Path(args.output_dir).resolve():
         raise InputError("Bootstrapping goes on in its own --output_dir. Give --resume_from_checkpoint true.")
     return bool(given)
-
-
-def _deciding_flags(flags: Sequence[str]) -> dict[str, Any]:
-    """A push can be decided later."""
-    free = (*INCIDENTAL, "resume_from_checkpoint", "per_device_eval_batch_size")
-    given = given_flags(flags).items()
-    return {
-        f"--{name}": str(value)
-        for name, value in given
-        if name not in free and "hub" not in name and "push" not in name
-    }
 
 
 def _joined(clean: Sequence[Record], written: dict[str, str]) -> list[Record]:

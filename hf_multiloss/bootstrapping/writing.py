@@ -42,6 +42,6 @@ def judge_captions(
     records = [*written, *filler][: max(len(written), FEWEST_IMAGES)]
     reader, batches = Reader(model, processor, records), mixed_batches(len(records))
     with progress_bar("Filtering them", len(records)) as bar:
-        found = share_out(lambda batch: judge.scores(reader.evidence(batch)).tolist(), batches, bar)
+        found = share_out(lambda batch: judge.scores(reader.evidence(batch))[:, 0].tolist(), batches, bar)
     scores = {row: score for one in zip(batches, found, strict=True) for row, score in zip(*one, strict=True)}
     return [round(scores[row], 3) for row in range(len(written))]

@@ -21,9 +21,6 @@ from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.arguments.unsupported import refuse_flags_of_other_tasks
 from hf_multiloss.training.plan.losses import choose_losses
 
-# They change no result, so a finished run still counts if these differ.
-INCIDENTAL = ("config", "cpu_threads", "disable_tqdm", "hub_token", "output_dir", "overwrite_output_dir")
-
 
 @dataclass
 class RecipeArguments(DataOptions):

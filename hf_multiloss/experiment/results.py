@@ -116,7 +116,7 @@ def _keep_misfits(trainer: MultiLossTrainer, folder: Path) -> None:
             rows.append(row | {MODEL_WRITTEN: is_written, "thumbnail": shrunk(record["image"])})
     if rows:
         write_whole(folder / run_files.MISFITS, json.dumps({"images": len(found), "worst": rows}))
-    else:
+    elif not can_judge:  # a run that was resumed at its end keeps what it had found
         (folder / run_files.MISFITS).unlink(missing_ok=True)
 
 

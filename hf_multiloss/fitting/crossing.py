@@ -3,7 +3,6 @@
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hf_multiloss.fitting.projections import Analysis, Pairs
@@ -27,17 +26,25 @@ class CrossedProjections(NamedTuple):
         return cls(*map(torch.stack, zip(*((*images, *texts) for images, texts in folds), strict=True)))
 
     def cosines(self, images: Tensor, texts: Tensor, image_keys: Tensor) -> Tensor:
-        """(rows,) of each row's image and text, from their states."""
+        """(rows,) of each row's image and text, from their states. Short embeddings count for less.
+
+        With few distinct texts the embeddings have few directions, and a plain cosine would be mostly a sign.
+        """
         found = torch.zeros(len(image_keys), dtype=torch.float64)
         for fold, weights in enumerate(zip(*self, strict=True)):
             rows = image_keys % FOLDS == fold
             sides = Affine(*weights[:2])(images[rows].double()), Affine(*weights[2:])(texts[rows].double())
-            found[rows] = F.cosine_similarity(*sides)
+            found[rows] = torch.linalg.vecdot(
+                *(one / (1 + one.square().sum(1, True)).sqrt() for one in sides)
+            )
         return found
 
 
 def _solve(pairs: Pairs) -> tuple[Affine, ...]:
     """States that do not differ get projections of zeros, and so cosines of 0."""
     if len(pairs.images) > 1 and can_be_fitted(pairs.images) and can_be_fitted(pairs.texts):
-        return Analysis(pairs).layers(IMAGE_RIDGE, TEXT_RIDGE, WIDTH)
+        layers = zip(Analysis(pairs).layers(IMAGE_RIDGE, TEXT_RIDGE, WIDTH), pairs[:2], strict=True)
+        return tuple(
+            one.scaled(1 / one(states).norm(dim=1).mean().clamp(min=1e-12)) for one, states in layers
+        )
     return tuple(Affine(one.new_zeros(WIDTH, one.shape[1]), one.new_zeros(WIDTH)) for one in pairs[:2])

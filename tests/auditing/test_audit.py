@@ -110,6 +110,26 @@ def test_data_without_variety_gets_finite_scores_and_no_suspects(tmp_path, scene
     assert found.suspects == []
 
 
+@pytest.mark.parametrize("rare", [10, 30, 60])
+def test_a_caption_that_is_true_of_most_images_is_no_suspect_unless_the_model_misreads_one(
+    tmp_path, scene_captioner, rare
+):
+    scenes = captioned(2500, seed=5)
+    classes = {"purple circle": 90, "purple triangle": rare}
+    data = [
+        one | {"captions": [f"a {name}"], "file_name": "elsewhere.png", "text": "a note"}
+        for name, count in classes.items()
+        for one in [one for one in scenes if one["label"].startswith(name)][:count]
+    ]
+    found = audit(data, tmp_path, scene_captioner)
+
+    own = Predictor.from_pretrained(scene_captioner).caption([one["image"] for one in data])
+    misread = sum(one["captions"][0] not in text for one, (text, _) in zip(data, own, strict=True))
+    assert len(found.suspects) <= misread + 0.03 * len(data)
+    assert found.threshold.false_alarms >= len(found.suspects) / 2 - 1
+    assert len(load_image_text(tmp_path / "clean.jsonl")["train"]) == len(data) - len(found.suspects)
+
+
 def test_stored_images_are_copied_for_the_clean_file(tmp_path, scene_captioner):
     data = captioned(12)
     table = datasets.Dataset.from_list(data).cast_column("image", datasets.Image())
@@ -117,7 +137,7 @@ def test_stored_images_are_copied_for_the_clean_file(tmp_path, scene_captioner):
     found = audit(tmp_path / "train.parquet", tmp_path / "out", scene_captioner)
 
     kept = [data[index] for index in dict.fromkeys(one.record for one in found.pairs if not one.suspect)]
-    loaded = load_image_text(tmp_path / "out/clean.jsonl")["train"]
+    loaded = load_image_text((tmp_path / "out").rename(tmp_path / "moved") / "clean.jsonl")["train"]
     assert [open_image(one["image"]).tobytes() for one in loaded] == [one["image"].tobytes() for one in kept]
 
 
@@ -129,9 +149,10 @@ def test_nothing_is_replaced_unasked(audited, tmp_path, scene_captioner):
     for source, folder, overwrite, message in [
         (data, earlier, False, "holds an audit"),
         (data, tmp_path / "mine", True, "no audit wrote"),
-        (data, data, True, "holds the data"),
-        (data, data / "train", True, "holds the data"),
-        (earlier / "clean.jsonl", earlier, True, "holds the data"),
+        (data, data, True, "part of the data"),
+        (data, data / "eval2", True, "part of the data"),
+        (data, data / "train", True, "part of the data"),
+        (earlier / "clean.jsonl", earlier, True, "part of the data"),
         (data, tmp_path / "mine/clean.jsonl", True, "Cannot write"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -151,6 +172,7 @@ def test_bad_input_is_named(tmp_path, scene_captioner):
     for source, model, message in [
         (data, scene_captioner, r"2\.png: not an image"),
         (tmp_path / "questions", scene_captioner, "has questions, but no captions"),
+        (load_image_text(data, streaming=True), scene_captioner, "cannot take a stream"),
         (NOISY[:3], scene_captioner, "needs at least 4"),
         ([*NOISY[:4], {"image": NOISY[0]["image"], "captions": []}], scene_captioner, "Record 4"),
         (NOISY, tmp_path / "dual", "needs a captioner"),

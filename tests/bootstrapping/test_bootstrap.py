@@ -8,6 +8,7 @@ import pytest
 
 from hf_multiloss import MultiLossTrainer, Predictor
 from hf_multiloss.bootstrapping import stages
+from hf_multiloss.common.flags import overridden
 from recipes import bootstrap
 from tests.benchmarks.noise import spoiled
 from tests.distributed.launching import ACCELERATE, ROOT, port_flag, weights
@@ -15,7 +16,9 @@ from tests.tiny import captioned, save_folder
 
 TRAIN, WRONG = spoiled(captioned(64), 0.3, "swaps", seed=0)
 VALIDATION, _ = spoiled(captioned(12, seed=1), 0.5, "boilerplate", seed=0)
-TEST, UNLABELED = captioned(3, seed=2), captioned(20, seed=3)
+TEST = captioned(3, seed=2)
+SCORED = {one["label"].partition(" ")[2] for one in VALIDATION + TEST}  # their shapes and places
+UNLABELED = [one for one in captioned(60, seed=3) if one["label"].partition(" ")[2] not in SCORED]
 
 
 def lines(file):
@@ -27,6 +30,7 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
     save_folder(folder / "photos", {"train": TRAIN, "validation": VALIDATION, "test": TEST})
     save_folder(folder / "more", {"new": UNLABELED, "copies": [TRAIN[0], VALIDATION[0], TEST[0]]})
+    VALIDATION[1]["image"].resize((96, 96)).save(folder / "more/copies/saved-again.jpg")
     return folder
 
 
@@ -88,6 +92,16 @@ def test_captions_are_written_for_doubted_and_new_images_and_never_for_scored_on
         assert [one["captions"] for one in validation] == [one["captions"] for one in VALIDATION]
 
 
+def test_held_out_images_that_this_run_does_not_score_are_not_uncaptioned(tmp_path, flags):
+    photos = save_folder(tmp_path / "photos", {"train": captioned(80)})
+    own = [f"--dataset_name={photos}", f"--unlabeled_images={photos}", "--max_eval_samples=2"]
+    bootstrap.main(overridden(flags(tmp_path / "run"), own))
+
+    audited = {row["image"] for row in lines(tmp_path / "run/bootstrap/audit/scores.jsonl")}
+    assert len(audited) < 78
+    assert {row["image"] for row in lines(tmp_path / "run/bootstrap/written.jsonl")} <= audited
+
+
 def test_the_result_is_scored_against_the_starting_model(home, rounds, scene_captioner):
     rows = lines(home / "whole/predictions.jsonl")
     for column, model in (("before", scene_captioner), ("prediction", home / "whole")):
@@ -123,7 +137,7 @@ def test_a_run_that_is_stopped_in_every_stage_ends_as_one_that_was_not(home, fla
     stop_after(stages, "judge_captions", 1)
     stop_after(MultiLossTrainer, "_save_checkpoint", 1)
     assert (tmp_path / "checkpoint-3").is_dir()
-    bootstrap.main([*flags(tmp_path), f"--resume_from_checkpoint={tmp_path}"])
+    bootstrap.main([*flags(tmp_path), f"--resume_from_checkpoint={tmp_path}", "--skip_bad_records"])
 
     assert weights(tmp_path).equal(weights(home / "whole"))
 
@@ -149,6 +163,7 @@ def test_an_earlier_run_is_kept_unless_it_is_to_be_replaced(home, flags, rounds,
         ([*flags(folder), f"--resume_from_checkpoint={home / 'whole'}"], "its own --output_dir"),
         ([*flags(folder), "--overwrite_output_dir", f"--unlabeled_images={folder}/bootstrap"], "it reads"),
         ([*flags(tmp_path / "mine"), "--overwrite_output_dir"], "not of a bootstrapping run"),
+        ([*flags(tmp_path / "new"), '--losses={"c": {"class": "ClassificationLoss"}}'], "no labels"),
         ([*flags(tmp_path / "new"), "--streaming"], "neither --streaming"),
         ([*flags(tmp_path / "new"), f"--unlabeled_images={tmp_path / 'mine'}"], "no images"),
     ]:
@@ -156,7 +171,9 @@ def test_an_earlier_run_is_kept_unless_it_is_to_be_replaced(home, flags, rounds,
             bootstrap.main(more)
     assert weights(folder).equal(weights(home / "whole"))
 
-    bootstrap.main([*flags(folder), "--overwrite_output_dir", "--seed=1", "--use_peft", "--itc_queue_size=4"])
+    others = ["--seed=1", "--use_peft", "--itc_queue_size=4", "--bf16", "--metric_for_best_model=loss"]
+    bootstrap.main([*flags(folder), "--overwrite_output_dir", *others])
+    assert "improvement_loss_lm" in json.loads((folder / "all_results.json").read_text())
     assert not weights(folder).equal(weights(home / "whole"))
     assert lines(folder / "bootstrap/written.jsonl") != lines(home / "whole/bootstrap/written.jsonl")
 

@@ -65,6 +65,15 @@ def snippet_of(files):
     return re.search("^```python\n(.*?)^```$", files["README.md"].decode(), re.DOTALL | re.MULTILINE)[1]
 
 
+def test_a_bootstrapped_model_goes_up_once_tagged_and_without_any_caption(hub, home):
+    assert run_recipes(hub, home, [("bootstrap", flags_for(home, "caption", "bootstrapped"))]) == []
+
+    files = hub.files["me/bootstrapped"]
+    assert b"model-written-captions" in files["README.md"]
+    assert b"lab/blip" in files["README.md"]
+    assert [name for name in files if "/" in name or "caption" in name or name.endswith(".jsonl")] == []
+
+
 def test_each_cards_snippet_gives_our_results_by_name_without_this_package(hub, home, pushed):
     snippets = {task: snippet_of(pushed[task]) for task in TASKS[:3]}
     said = run(

@@ -63,6 +63,11 @@ def is_annotation_folder(folder: Path) -> bool:
     return re.fullmatch(names, folder.name.lower()) is not None
 
 
+def is_searched(folder: Path) -> bool:
+    """Whether a file of any name in this part of a dataset is taken for its annotations."""
+    return is_annotation_folder(folder) or split_called(folder.name.rstrip(digits)) is not None
+
+
 def dataset_root(source: Path) -> Path:
     """The same folder whether the user names the dataset, one of its parts or an annotation file."""
     folder = source if source.is_dir() else source.parent
@@ -75,9 +80,7 @@ def candidates(source: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
         yield source
     for folder, names in walk(source):
         # Elsewhere only metadata counts: a run's predictions, kept beside the data, look like captions.
-        any_name = (
-            folder == source or is_annotation_folder(folder) or split_called(folder.name.rstrip(digits))
-        )
+        any_name = folder == source or is_searched(folder)
         images = (name for name in names if name.lower().endswith(IMAGE_SUFFIXES))
         sidecars = {f"{stem}.txt" for name in images if any_name for stem in (name, name.rpartition(".")[0])}
         for name in names:
