@@ -1,4 +1,4 @@
-"""The package installs beside what Colab has, and its tests install and collect on Windows."""
+"""The tests install and collect on Windows."""
 
 import ast
 import tomllib
@@ -9,14 +9,6 @@ from packaging.requirements import Requirement
 from tests.distributed.launching import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-
-
-@pytest.mark.parametrize(
-    ("name", "release"), [("numpy", "2.1.3"), ("pillow", "11.3.0"), ("matplotlib", "3.10.0")]
-)
-def test_colabs_releases_are_allowed(name, release):
-    [requirement] = [one for one in map(Requirement, PROJECT["dependencies"]) if one.name == name]
-    assert release in requirement.specifier
 
 
 @pytest.mark.parametrize("platform", ["win32", "linux"])

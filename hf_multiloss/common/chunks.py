@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TypeVar
 
 from hf_multiloss.common.errors import InputError
 
-T = TypeVar("T")
 
-
-def batches_of(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def batches_of[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     if size < 1:
         raise InputError(f"The batch size is {size}. Give at least 1.")
     waiting = iter(items)

@@ -106,7 +106,7 @@ def _turned(images: Affine, texts: Affine, seed: int) -> list[Affine]:
 
     Rounding decides the signs of the directions, and the order of close ones. Adam would tell those apart.
     """
-    both = torch.cat([F.normalize(one.weight, dim=(0, 1)) for one in (images, texts)], 1)  # type: ignore[arg-type]
+    both = torch.cat([F.normalize(one.weight, dim=(0, 1)) for one in (images, texts)], 1)
     draw = torch.randn(both.shape, dtype=both.dtype, generator=torch.Generator().manual_seed(seed))
     left, _, right = torch.linalg.svd(draw @ both.T)
     turn = left @ right

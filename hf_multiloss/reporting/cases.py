@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from hf_multiloss.common import run_files
 from hf_multiloss.evaluation.metrics.caption import caption_scores
@@ -13,8 +13,6 @@ from hf_multiloss.reporting.scores import main_metric
 
 MOST_SCORED = 2000
 WORST, SETBACKS, SAMPLE = 6, 3, 9
-
-Item = TypeVar("Item")
 
 
 class Scoring(NamedTuple):
@@ -107,7 +105,7 @@ def _case(path: Path, row: int, line: bytes, scoring: Scoring) -> Case:
     return Case(row, name, image, str(cells.get("question", "")), references, before, scored("prediction"))
 
 
-def _spread(items: Sequence[Item], count: int) -> list[Item]:
+def _spread[Item](items: Sequence[Item], count: int) -> list[Item]:
     """In order. Not every n-th, which would meet the same one of each image's questions."""
     chosen = random.Random(0).sample(range(len(items)), min(count, len(items)))
     return [items[place] for place in sorted(chosen)]

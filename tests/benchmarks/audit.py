@@ -18,7 +18,7 @@ from tests.benchmarks.noise import spoiled
 SOURCES = {"flickr": "flickr8k/Flickr8k.token.txt", "ucm": "ucm-captions/dataset.json"}
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", choices=SOURCES)
     parser.add_argument("data", type=Path)
@@ -28,7 +28,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--time", action="store_true", help="also caption the images, and compare CPU time")
     parser.add_argument("--output_dir")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     data = load_image_text(options.data / SOURCES[options.source])
     if options.source == "ucm":
         data = add_labels(data, options.data / "ucm-captions/labels.csv")

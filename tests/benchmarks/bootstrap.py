@@ -30,7 +30,7 @@ def training_records(records, options, case, seed):
     return spoiled(drawn, options.wrong, case, seed)[0] if case in ("swaps", "boilerplate") else drawn
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data")
     parser.add_argument("folder", type=Path)
@@ -40,7 +40,7 @@ def main():
     parser.add_argument("--captions", type=int, default=1, help="of each training image")
     parser.add_argument("--steps", type=int, default=45, help="of each round")
     parser.add_argument("--wrong", type=float, default=0.4)
-    options, flags = parser.parse_known_args()
+    options, flags = parser.parse_known_args(arguments)
     data, table = load_image_text(options.data), []
     options.folder.mkdir(parents=True, exist_ok=True)
 

@@ -1,9 +1,9 @@
 """Finds the image files that annotations name, and makes a record of each."""
 
 import os
-import posixpath
 import unicodedata
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
 from datasets import Dataset
@@ -88,7 +88,8 @@ def portable_names(names: Iterable[str]) -> dict[str, str]:
     """Maps names to ones with forward slashes, less the folder that they had on a Windows machine."""
     portable = {name: name.replace("\\", "/") for name in names}
     if os.name != "nt" and portable and all(PureWindowsPath(name).drive for name in portable):
-        shared = posixpath.commonprefix(list(portable.values())).rfind("/") + 1
+        folders = zip(*(path.split("/")[:-1] for path in portable.values()), strict=False)
+        shared = sum(len(one[0]) + 1 for one in takewhile(lambda one: len(set(one)) == 1, folders))
         return {name: path[shared:] for name, path in portable.items()}
     return portable
 

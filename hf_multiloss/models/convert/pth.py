@@ -31,6 +31,10 @@ VISION_NAMES = {
     "post_layernorm.": "norm.",
 }
 ADVICE = "Give a pre-training, captioning, retrieval or VQA checkpoint of salesforce/BLIP."
+OLD_FORMAT = (
+    " The format from before PyTorch 1.6 cannot be read safely. If it is that and you trust the file, load "
+    "it yourself and save it again."
+)
 
 
 def authors_name(ours: str) -> str:
@@ -82,6 +86,7 @@ def _load(path: Path) -> Any:
                 'trust the file, load it yourself, save its "model" entry alone, and convert that.'
             ) from error
         cause = error.strerror if isinstance(error, OSError) and error.filename else None
+        old = "" if cause or zipfile.is_zipfile(path) else OLD_FORMAT
         raise InputError(
-            f'Cannot read "{path}": {cause or "it is damaged, or no PyTorch checkpoint"}. {ADVICE}'
+            f'Cannot read "{path}": {cause or "it is damaged, or no PyTorch checkpoint"}. {ADVICE}{old}'
         ) from error

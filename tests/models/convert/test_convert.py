@@ -189,7 +189,7 @@ def test_weights_that_are_usually_tied_stay_apart_where_they_differ(convert, nam
     assert_equal_outputs(convert({"model": weights}), weights, ["lm", "itc", "itm"])
 
 
-@pytest.mark.parametrize("form", ["bare", "from DDP", "with its optimizer", "before zip files", "fp16"])
+@pytest.mark.parametrize("form", ["bare", "from DDP", "with its optimizer", "fp16"])
 def test_every_way_of_saving_gives_the_same_outputs(convert, form):
     weights = {name: value.half().float() for name, value in checkpoint("captioning").items()}
     optimizer = torch.optim.AdamW([torch.zeros(2, requires_grad=True)]).state_dict()
@@ -204,9 +204,12 @@ def test_every_way_of_saving_gives_the_same_outputs(convert, form):
         "fp16": {name: value.half() for name, value in weights.items()},
     }.get(form, weights)
 
-    folder = convert(saved, _use_new_zipfile_serialization=form != "before zip files")
+    assert_equal_outputs(convert(saved), weights, ["lm"])
 
-    assert_equal_outputs(folder, weights, ["lm"])
+
+def test_the_format_that_torch_cannot_read_safely_is_named(convert):
+    with pytest.raises(SystemExit, match=r"before PyTorch 1\.6 .* save it again"):
+        convert(checkpoint("captioning"), _use_new_zipfile_serialization=False)
 
 
 @pytest.mark.parametrize(
