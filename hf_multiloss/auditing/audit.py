@@ -60,7 +60,8 @@ def audit(
             raise InputError(describe(f"The {split} data", list(problems.values())))
     if image_size is not None:
         captioner.set_image_size(image_size, processor)
-    return audit_with(captioner, processor, splits, folder, Path(source).name if source else "the data")
+    with predictor.autocast():
+        return audit_with(captioner, processor, splits, folder, Path(source).name if source else "the data")
 
 
 def audit_with(

@@ -65,7 +65,7 @@ class Reader:
         owned = [tokenize(self._processor.tokenizer, captions_of(record)) for record in records]
         texts = [text for own in owned for text in own]
         rows = torch.tensor([row for row, own in enumerate(owned) for _ in own])
-        turns = [((rows + turn) % len(records)).to(model.device) for turn in range(1 + OTHER_IMAGES)]
+        turns = [(rows + turn) % len(records) for turn in range(1 + OTHER_IMAGES)]
         likelihoods = torch.stack([self._log_likelihoods(images, texts, turn) for turn in turns], 1)
         lengths = torch.tensor([len(text) - 1 for text in texts])
         # The decoder's layers without the image and the causal mask, as a new text encoder starts.

@@ -20,6 +20,7 @@ from hf_multiloss.bootstrapping.writing import LEAST_SCORE, judge_captions, samp
 from hf_multiloss.common import run_files
 from hf_multiloss.common.errors import InputError, counted
 from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.precision import autocast
 from hf_multiloss.common.processes import on_first_process
 from hf_multiloss.common.staging import remove, write_whole
 from hf_multiloss.data.fingerprint import Fingerprint
@@ -30,7 +31,7 @@ from hf_multiloss.experiment.models import load_model
 from hf_multiloss.experiment.results import save_results, write_results
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.run_folder import RunFolder, last_checkpoint
-from hf_multiloss.training.hardware.device import autocast, use_cpu_threads
+from hf_multiloss.training.hardware.device import use_cpu_threads
 from hf_multiloss.training.plan.losses import read_options
 from hf_multiloss.training.trainer import MultiLossTrainer
 

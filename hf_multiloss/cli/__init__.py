@@ -21,6 +21,11 @@ from hf_multiloss.data.lengths import WITHOUT_A_MODEL
 from hf_multiloss.data.options import DataOptions, options_in
 from hf_multiloss.tasks import LARGE_CAPTIONER
 
+PRECISIONS = {
+    "bf16": "the default on a GPU that has it, and faster on a CPU that has it",
+    "fp16": "the default on other GPUs",
+    "fp32": "the default on a CPU",
+}
 DEVICE_HELP = "such as cpu or cuda:1; by default the accelerator, if any"
 
 
@@ -41,6 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     predict.add_argument("--format", choices=["text", "jsonl"], default="text")
     predict.add_argument("--batch_size", type=int, default=8)
     predict.add_argument("--device", help=DEVICE_HELP)
+    one_precision = predict.add_mutually_exclusive_group()
+    for name, about in PRECISIONS.items():
+        one_precision.add_argument(
+            f"--{name}", dest="precision", action="store_const", const=name, help=about
+        )
     job = predict.add_argument_group("what to do, other than caption or use the trained classes")
     one_job = job.add_mutually_exclusive_group()
     one_job.add_argument("--question", action="append", help="ask it of each image; may be repeated")
@@ -164,7 +174,7 @@ def _predict(options: argparse.Namespace) -> None:
     from hf_multiloss.cli.predict import predict_rows
     from hf_multiloss.inference.predictor import Predictor
 
-    predictor = Predictor.from_pretrained(options.model, options.device)
+    predictor = Predictor.from_pretrained(options.model, options.device, options.precision)
     rows, shown = predict_rows(predictor, tqdm(paths, unit="image", delay=1), vars(options))
     with _plain_warnings():
         for row in rows:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
@@ -11,15 +11,13 @@ from tqdm import tqdm
 
 from hf_multiloss.common.errors import InputError
 
-T = TypeVar("T")
-
 
 def sum_over_processes(values: Tensor) -> Tensor:
     """One all-reduce, without gradient."""
     return reduce(values.detach(), reduction="sum")
 
 
-def gather_rounds(mine: list[T]) -> list[T]:
+def gather_rounds[T](mine: list[T]) -> list[T]:
     """Every process's items, one per micro-batch, in the order of the step's records.
 
     That is the first item of each process, then the second of each, and so on.
@@ -27,11 +25,11 @@ def gather_rounds(mine: list[T]) -> list[T]:
     return [item for one_round in zip(*from_all_processes(mine), strict=True) for item in one_round]
 
 
-def from_all_processes(value: T) -> list[T]:
+def from_all_processes[T](value: T) -> list[T]:
     return gather_object([value])
 
 
-def share_out(work: Callable[[Any], T], batches: Sequence[Sized], bar: tqdm) -> list[T]:
+def share_out[T](work: Callable[[Any], T], batches: Sequence[Sized], bar: tqdm) -> list[T]:
     """Each process works on a share of the batches, and gets the results of all, in order."""
     state, mine = PartialState(), []
     for batch in batches[state.process_index :: state.num_processes]:
@@ -46,9 +44,14 @@ def progress_bar(title: str, images: int) -> tqdm:
     return tqdm(desc=title, total=images, unit="image", delay=1, disable=PartialState().process_index > 0)
 
 
+def is_sharded(weight: Tensor) -> bool:
+    """By ZeRO-3, which makes it whole only while its own module runs."""
+    return hasattr(weight, "ds_id")
+
+
 def gathered(weight: Tensor, to_change: bool = False) -> AbstractContextManager:
     """Inside it the weight is whole. Under ZeRO-3 that is one all-gather."""
-    if not hasattr(weight, "ds_id"):
+    if not is_sharded(weight):
         return nullcontext()
     from deepspeed import zero
 
@@ -64,7 +67,7 @@ def wait_for_all() -> None:
     PartialState().wait_for_everyone()
 
 
-def on_first_process(work: Callable[[], T]) -> T:
+def on_first_process[T](work: Callable[[], T]) -> T:
     """Every process gets its result, or raises its `InputError`."""
     outcome: Any = None
     if PartialState().process_index == 0:

@@ -39,7 +39,7 @@ class Answerer:
             for ids, text in zip(texts_to_ids(model, processor, candidates), candidates, strict=True):
                 spellings.setdefault(tuple(ids), text)
             self._candidates = list(spellings.values())
-            self._ids, self._mask = pad(list(spellings), device=model.device)
+            self._ids, self._mask = pad(list(spellings))
 
     @torch.no_grad()
     def __call__(
@@ -58,11 +58,11 @@ class Answerer:
         return list(map(Prediction, texts, log_probabilities.exp().tolist()))
 
     def _choose(self, seen: list[Seen], count: int) -> list[Prediction]:
-        questions = torch.arange(count, device=self._ids.device)
-        shortlist = torch.arange(len(self._ids), device=questions.device).expand(count, -1)
+        questions = torch.arange(count)
+        shortlist = torch.arange(len(self._ids)).expand(count, -1)
         if len(self._ids) > SHORTLIST:
             start, real = (rows[:1, :2].expand(count, -1) for rows in (self._ids, self._mask))
-            first_logits = self._model.decode(seen, start, real, questions)[:, self._ids[:, 1]]
+            first_logits = self._model.decode(seen, start, real, questions)[:, self._ids[:, 1]].cpu()
             shortlist = first_logits.argsort(dim=1, descending=True, stable=True)[:, :SHORTLIST]
         ids, mask = self._ids[shortlist.flatten()], self._mask[shortlist.flatten()]
         rows = questions.repeat_interleave(shortlist.shape[1])

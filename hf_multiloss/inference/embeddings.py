@@ -31,9 +31,9 @@ def texts_to_ids(model: MultiLossModel, processor: Any, texts: Sequence[str]) ->
 def in_chunks(
     texts: Sequence[list[int]], image_of_text: Tensor, size: int = TEXTS_AT_ONCE
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Ids, mask and image rows, on the device of `image_of_text`."""
+    """Ids, mask and image rows."""
     for start in range(0, len(texts), size):
-        ids, mask = pad(texts[start : start + size], device=image_of_text.device)
+        ids, mask = pad(texts[start : start + size])
         yield ids, mask, image_of_text[start : start + size]
 
 
@@ -46,7 +46,7 @@ def embed_images(model: MultiLossModel, images: EncodedImages) -> Tensor:
 @torch.no_grad()
 def embed_texts(model: MultiLossModel, texts: Sequence[list[int]]) -> Tensor:
     """(texts, dim), of unit length, in fp32 on the CPU."""
-    chunks = in_chunks(texts, torch.zeros(len(texts), device=model.device))
+    chunks = in_chunks(texts, torch.zeros(len(texts)))
     projected = [model.project_texts(ids, mask).float().cpu() for ids, mask, _ in chunks]
     return F.normalize(torch.cat(projected), dim=-1)
 

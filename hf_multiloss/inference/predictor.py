@@ -3,8 +3,9 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import tee
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from hf_multiloss.common.chance import ITC_AUROC, ITM_AUROC, at_chance
 from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.precision import HALF_TYPES, autocast, best_precision
 from hf_multiloss.data.batches.pixels import load_pixels
 from hf_multiloss.data.images import ImageSource
 from hf_multiloss.inference import embeddings
@@ -28,8 +30,6 @@ from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.models.pretrained import load_processor, read_config
 
 BATCH_SIZE = 8
-
-T = TypeVar("T")
 
 
 class Match(NamedTuple):
@@ -51,32 +51,46 @@ class Predictor:
 
     Where a method takes images and texts, it pairs them in order. A single image or text goes with all of
     the other kind, and an image that stands several times is encoded once. `batch_size` counts images.
+
+    `precision` is bf16, fp16 or fp32. By default it is half on a GPU, as in training, and fp32 elsewhere.
     """
 
-    def __init__(self, model: Any, processor: Any) -> None:
+    def __init__(self, model: Any, processor: Any, precision: str | None = None) -> None:
+        if precision not in (None, "fp32", *HALF_TYPES):
+            raise InputError(f'The precision "{precision}" is unknown. Give bf16, fp16 or fp32.')
         self.model = model
         self.processor = processor
+        self.precision = precision
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike, device: str | torch.device | None = None) -> Self:
-        """Opens a folder or Hub name in fp32, on the accelerator if there is one."""
+    def from_pretrained(
+        cls, name: str | os.PathLike, device: str | torch.device | None = None, precision: str | None = None
+    ) -> Self:
+        """Opens a folder or Hub name, on the accelerator if there is one."""
         device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         try:
             device = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError) as error:  # a CPU-only build asserts
             raise InputError(f'The device "{device}" is not available: {error}') from error
-        return cls(load_any_model(name).to(device), load_processor(name))
+        return cls(load_any_model(name).to(device), load_processor(name), precision)
+
+    def autocast(self) -> AbstractContextManager:
+        """Only for the model's own work: cosines between embeddings need fp32."""
+        device = self.model.device
+        precision = self.precision or best_precision(device.type)
+        return autocast(device, precision) if precision in HALF_TYPES else nullcontext()
 
     def caption(
         self, images: Images, batch_size: int = BATCH_SIZE, prompt: str | None = None, **options: Any
     ) -> list[Prediction]:
         """One caption for each image. The prompt and `generate`'s options default to the saved ones."""
         self._require(not self.model.task.answers and self.model.is_trained("text_decoder"), "write captions")
-        return [
-            caption
-            for encoded in self._encode(images, batch_size)
-            for caption in write_captions(self.model, self.processor, encoded.states, prompt, **options)
-        ]
+        with self.autocast():
+            return [
+                caption
+                for encoded in self._encode(images, batch_size)
+                for caption in write_captions(self.model, self.processor, encoded.states, prompt, **options)
+            ]
 
     def answer(
         self,
@@ -110,7 +124,7 @@ class Predictor:
             if has_head:
                 probabilities = embeddings.match_log_odds(model, encoded, ids, rows).sigmoid().tolist()
             if has_embeddings:
-                image_embeds = embeddings.embed_images(model, encoded)[rows.cpu()]
+                image_embeds = embeddings.embed_images(model, encoded)[rows]
                 similarities = (image_embeds * embeddings.embed_texts(model, ids)).sum(1).tolist()
             return list(map(Match, probabilities, similarities))
 
@@ -120,13 +134,15 @@ class Predictor:
         """(images, dim), of unit length, on the CPU."""
         empty = self._no_embeddings()
         batches = self._encode(images, batch_size)
-        return torch.cat([empty, *(embeddings.embed_images(self.model, encoded) for encoded in batches)])
+        with self.autocast():
+            return torch.cat([empty, *(embeddings.embed_images(self.model, encoded) for encoded in batches)])
 
     def embed_texts(self, texts: Texts) -> Tensor:
         """(texts, dim), of unit length, on the CPU."""
         empty = self._no_embeddings()
         ids = embeddings.texts_to_ids(self.model, self.processor, each_text(texts))
-        return embeddings.embed_texts(self.model.eval(), ids) if ids else empty
+        with self.autocast():
+            return embeddings.embed_texts(self.model.eval(), ids) if ids else empty
 
     def search(
         self, images: Images, query: str, top_k: int = 10, rerank: int = 0, batch_size: int = BATCH_SIZE
@@ -157,11 +173,11 @@ class Predictor:
 
         Those are compared with the image as texts, so write them as the captions were.
         """
-        model = self.model
+        model, batches = self.model, batches_of(each_image(images), batch_size)
         if classes is None:
             self._require(model.is_trained("classifier"), "classify unless you give the classes as texts")
             names = model.classes
-            logits = (model.class_logits(encoded) for encoded in self._encode(images, batch_size))
+            logits = (self._class_logits(batch) for batch in batches)
         else:
             self._require_useful_embeddings("choose among texts")
             names = list(dict.fromkeys(each_text(classes)))
@@ -172,11 +188,14 @@ class Predictor:
                     "ignore case, and turns what it does not know into [UNK]."
                 )
             texts = self.embed_texts(names) / saved_temperature(model.losses.state_dict())
-            logits = (
-                embeddings.embed_images(model, one) @ texts.T for one in self._encode(images, batch_size)
-            )
+            logits = (self.embed_images(batch, batch_size) @ texts.T for batch in batches)
         best = (row.float().softmax(0).max(0) for batch in logits for row in batch)
         return [Prediction(names[int(index)], float(probability)) for probability, index in best]
+
+    def _class_logits(self, images: Sequence[ImageSource]) -> Tensor:
+        with self.autocast():
+            [encoded] = self._encode(images, len(images))
+            return self.model.class_logits(encoded).cpu()
 
     def _encode(self, images: Images, batch_size: int) -> Iterator[EncodedImages]:
         self.model.eval()
@@ -186,7 +205,7 @@ class Predictor:
                 encoded = self.model.encode_images(pixels.to(self.model.device))
             yield encoded
 
-    def _for_pairs(
+    def _for_pairs[T](
         self, images: Images, texts: Texts, batch_size: int, predict: Callable[..., Iterable[T]]
     ) -> list[T]:
         """`predict` gets a batch of encoded images, their texts' ids, and each text's image row."""
@@ -194,10 +213,11 @@ class Predictor:
         ids = embeddings.texts_to_ids(self.model, self.processor, texts)
         results: dict[int, T] = {}
         for batch in batches_of(distinct, batch_size):
-            [encoded] = self._encode([one.image for one in batch], batch_size)
             pairs = [pair for one in batch for pair in one.pairs]
             rows = torch.tensor([row for row, one in enumerate(batch) for _ in one.pairs])
-            found = predict(encoded, [ids[pair] for pair in pairs], rows.to(self.model.device))
+            with self.autocast():
+                [encoded] = self._encode([one.image for one in batch], batch_size)
+                found = predict(encoded, [ids[pair] for pair in pairs], rows)
             results.update(zip(pairs, found, strict=True))
         return [results[pair] for pair in range(len(texts))]
 

@@ -47,4 +47,4 @@ def log_likelihoods(
     # A text that fits the encoder may be too long behind the prompt.
     fitting = [text[: model.max_text_tokens - len(prompt)] for text in texts]
     chunks = in_chunks(fitting, rows, TEXTS_AT_ONCE)
-    return torch.cat([model.log_likelihoods(seen, *chunk, prompt_ids).cpu() for chunk in chunks])
+    return torch.cat([model.log_likelihoods(seen, *chunk, prompt_ids) for chunk in chunks])

@@ -38,7 +38,7 @@ def for_pairs(
             pairs = [pair for group in taken.values() for pair in group]
             rows = torch.tensor([row for row, group in enumerate(taken.values()) for _ in group])
             images = EncodedImages(states[list(taken)].to(device))
-            found.append((pairs, work(images, [texts[pair] for pair in pairs], rows.to(device))))
+            found.append((pairs, work(images, [texts[pair] for pair in pairs], rows)))
     # An image that two processes hold has its rows twice.
     by_pair = {
         pair: row

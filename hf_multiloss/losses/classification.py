@@ -23,12 +23,11 @@ class ClassificationLoss(Loss):
         self.label_smoothing = check_share("The classification loss's label smoothing", label_smoothing)
 
     def forward(self, features: Features) -> Tensor:
-        labels = features.labels
-        if self.training and (labels == NO_LABEL).any():
+        if self.training and (features.labels_on_host == NO_LABEL).any():
             raise InputError('A training record has no "label", or one that is not among `model.classes`.')
         losses = F.cross_entropy(
             features.class_logits,
-            labels,
+            features.labels,
             reduction="none",
             ignore_index=NO_LABEL,
             label_smoothing=self.label_smoothing,

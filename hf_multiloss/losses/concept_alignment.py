@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.transfers import upload
 from hf_multiloss.objective.features import Features
 from hf_multiloss.objective.loss import Loss
 
@@ -98,7 +99,7 @@ class ConceptAlignmentLoss(Loss):
             )
             return -(_balanced(texts) * images + _balanced(images) * texts).sum(1).mean() / 2
         images, texts = map(self.log_probabilities, (features.pair_embeds["images"], features.text_embeds))
-        targets = self._targets(features.field("concepts", default=())).to(features.device)
+        targets = upload(self._targets(features.field("concepts", default=())), features.device)
         return features.mean(-(targets[features.image_of_text] * (images + texts)).sum(1) / 2)
 
     def _targets(self, concepts_of_images: Any) -> Tensor:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import overwrite
+from hf_multiloss.common.transfers import upload
 from hf_multiloss.losses.blocks import blocks_of
 from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.objective.features import Features
@@ -84,7 +85,7 @@ class ContrastiveLoss(SimilarityLoss):
     def start_step(self, model: Towers) -> None:
         if self.has_teacher:
             Teacher(self.run_state).follow(model, self.momentum)
-            self.run_state["step"] = self.run_state.get("step", torch.tensor(-1)) + 1
+            self.run_state["step"] = self.run_state.get("step", torch.tensor(-1)).cpu() + 1
 
     def rows_for_step(self, features: Features) -> dict[str, Tensor]:
         return features.pair_embeds_with(Teacher(self.run_state).weights) if self._is_taught else {}
@@ -100,10 +101,10 @@ class ContrastiveLoss(SimilarityLoss):
             queries, items = student[side] / temperature, known[other]
             items = recentred(items, len(queries)) if self.recentre_queue else items
             own_keys, partner_keys = (
-                torch.cat([known[f"{one}.keys"].cpu(), step.undrawn_keys[one]]).to(features.device)
-                for one in (side, other)
+                torch.cat([known[f"{one}.keys"], step.undrawn_keys[one]]) for one in (side, other)
             )
-            partners = partner_keys.unique(return_inverse=True)[1]
+            partners = upload(partner_keys.unique(return_inverse=True)[1], features.device)
+            own_keys = upload(own_keys, features.device)
             spans = list(blocks_of(queries, len(own_keys)))
             # A large step's scores are computed again in the backward pass, so that no table of all is kept.
             info_nce: Any = (

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hf_multiloss.common.transfers import upload
 from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.objective.features import Features
 
@@ -25,5 +26,5 @@ class SigmoidLoss(SimilarityLoss):
 
     def forward(self, features: Features) -> Tensor:
         logits = self.similarities(features) + self.bias
-        positives = features.step.positives.to(features.device)
+        positives = upload(features.step.positives, features.device)
         return -F.logsigmoid(logits.where(positives, -logits)).sum() / len(logits)

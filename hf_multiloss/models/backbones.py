@@ -24,6 +24,7 @@ from transformers import (
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.transfers import upload
 from hf_multiloss.models.pretrained import NO_HUB_CODE, check_nothing_is_missing, opening
 
 Backbone = str | os.PathLike | PreTrainedModel
@@ -99,6 +100,7 @@ def pooled_images(backbone: Any, pixel_values: Tensor, use_pooler: bool) -> Tens
 
 def pooled_texts(backbone: Any, input_ids: Tensor, mask: Tensor) -> Tensor:
     """(texts, width): the mean of the real tokens' states, which also suits a model without `[CLS]`."""
+    input_ids, mask = upload(input_ids, backbone.device), upload(mask, backbone.device)
     states = backbone(input_ids=input_ids, attention_mask=mask.long()).last_hidden_state
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 

@@ -14,6 +14,7 @@ from transformers import initialization as init
 from transformers.image_utils import SizeDict
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.transfers import upload
 from hf_multiloss.models.base import HEADS, MultiLossModel
 from hf_multiloss.models.config import CAPTION_PROMPT, MultiLossConfig
 from hf_multiloss.models.layers.search import TextSearch
@@ -96,7 +97,7 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         if self.text_decoder is None:
             raise InputError("This checkpoint has no text decoder, so it cannot write captions.")
         images = self.encode_images(pixel_values) if image_states is None else EncodedImages(image_states)  # type: ignore[arg-type]
-        rows = torch.arange(len(images.states), device=self.device)
+        rows = torch.arange(len(images.states))
         if self.task.answers:
             if input_ids is None or len(input_ids) != len(rows):
                 raise InputError("This model answers questions. Give `input_ids` with one for each image.")
@@ -184,10 +185,10 @@ class MultiLossBlip(MultiLossModel, GenerationMixin):
         rows: Tensor,
         prompt_ids: Tensor | None = None,
     ) -> Tensor:
-        """(texts,) in fp32, of each whole text. The arguments are those of `decode`."""
+        """(texts,) in fp32 on the host, of each whole text. The arguments are those of `decode`."""
         logits, is_target = self.decode(seen, input_ids, mask, rows, prompt_ids), mask[:, 1:]
-        losses = torch.zeros(is_target.shape, device=input_ids.device)
-        losses[is_target] = F.cross_entropy(logits.float(), input_ids[:, 1:][is_target], reduction="none")
+        losses, targets = torch.zeros(is_target.shape), upload(input_ids[:, 1:][is_target], logits.device)
+        losses[is_target.cpu()] = F.cross_entropy(logits.float(), targets, reduction="none").cpu()
         return -losses.sum(1)
 
     def get_input_embeddings(self) -> nn.Embedding:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.transfers import on_host, rows_of, upload
 from hf_multiloss.data.batches.ids import class_numbers
 from hf_multiloss.objective.autograd import standing_in, with_gradient_of
 from hf_multiloss.objective.step import Batch, Place, number_distinct
@@ -20,8 +21,6 @@ from hf_multiloss.objective.towers import FusedTowers, Towers
 
 # ITM needs three rows per pair on average, but one image can be the negative of every text in the step.
 MATCH_ROWS_PER_PAIR = 4
-
-T = TypeVar("T")
 
 
 class TokenPredictions(NamedTuple):
@@ -35,7 +34,7 @@ class Matches(NamedTuple):
     rows: Tensor  # (scored,) which of the rows asked for were scored here; on the CPU
 
 
-def feature(compute: Callable[["Features"], T]) -> Callable[["Features"], T]:
+def feature[T](compute: Callable[["Features"], T]) -> Callable[["Features"], T]:
     """Computes once, with a graph even if first asked for under `no_grad`: a later loss may need one."""
 
     @wraps(compute)
@@ -71,6 +70,11 @@ class Features:
         self.for_whole_step = False  # whether the loss now running declared `whole_step`
         self.step_tables: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
+        self._ids = {
+            name: on_host(value)
+            for name, value in batch.items()
+            if isinstance(value, Tensor) and not value.is_floating_point()
+        }
         self._towers = cast(FusedTowers, towers)  # a model refuses the losses whose parts it lacks
         self._place = place
         self._given_images, self._has_images = images, False
@@ -80,7 +84,7 @@ class Features:
     @property
     def image_of_text(self) -> Tensor:
         """(texts,) the row of each text's image."""
-        return self._drawn("image_of_text")
+        return upload(self._drawn("image_of_text"), self.device)
 
     @property
     def ends_step(self) -> bool:
@@ -90,7 +94,12 @@ class Features:
     @property
     def labels(self) -> Tensor:
         """(images,) each image's place among the model's classes, or -1."""
-        return class_numbers(self.batch["label_keys"], self._towers.classes)
+        return upload(self.labels_on_host, self.device)
+
+    @property
+    def labels_on_host(self) -> Tensor:
+        """The same, to be looked at without waiting for the device."""
+        return class_numbers(self._ids["label_keys"], self._towers.classes)
 
     @property
     @feature
@@ -126,7 +135,7 @@ class Features:
     @property
     def pair_embeds(self) -> dict[str, Tensor]:
         """Both embeddings with one row per pair: what a micro-batch gives to the step."""
-        return {"images": self.image_embeds[self.image_of_text], "texts": self.text_embeds}
+        return {"images": rows_of(self.image_embeds, self._drawn("image_of_text")), "texts": self.text_embeds}
 
     @torch.compiler.disable  # stand-ins cannot be put in from a compiled region
     @torch.no_grad()
@@ -159,15 +168,15 @@ class Features:
     @feature
     def next_tokens(self) -> TokenPredictions:
         """The decoder's prediction of each caption or answer token, with `[SEP]`; no padding, no prompt."""
-        batch, images = self.batch, self.images
+        batch, images = self._ids, self.images
         with self._replayable("tokens"):
             logits = self._towers.token_logits(images, batch)
-        weights = batch.get("answer_weights")
+        weights = self.batch.get("answer_weights")
         names = ("input_ids", "attention_mask") if weights is None else ("answer_ids", "answer_mask")
         ids, is_target = batch[names[0]], batch[names[1]][:, 1:].bool()
         if weights is not None:
-            weights = weights[:, None].expand_as(is_target)[is_target]
-        return TokenPredictions(logits, ids[:, 1:][is_target], weights)
+            weights = rows_of(weights, is_target.nonzero()[:, 0])
+        return TokenPredictions(logits, upload(ids[:, 1:][is_target], self.device), weights)
 
     def matches(self, image_pairs: Tensor, text_pairs: Tensor) -> Matches:
         """Scores row i: the image of the step's pair `image_pairs[i]` with the text of `text_pairs[i]`.
@@ -187,13 +196,11 @@ class Features:
         distinct, copies = asked[rows].unique(dim=0, return_inverse=True)
         distinct = F.pad(distinct, (0, 0, 0, max(0, chunks - len(distinct))))  # no chunk may be empty
 
-        inputs = (tensor.to(self.device) for tensor in (*step.texts(distinct[:, 1]), distinct[:, 0]))
-        input_ids, mask, image_of_text = inputs
-        images = self.images
+        (input_ids, mask), images = step.texts(distinct[:, 1]), self.images
         # With a graph, as for any feature: the images' keys and values that this computes are kept.
         with self._replayable("matches"), torch.set_grad_enabled(self._with_gradient):
-            logits = self._towers.match_logits(images, input_ids, mask, image_of_text, chunks)
-        return Matches(logits[copies.to(self.device)].float(), rows)
+            logits = self._towers.match_logits(images, input_ids, mask, distinct[:, 0], chunks)
+        return Matches(rows_of(logits, copies).float(), rows)
 
     def mean(
         self, values: Tensor, over: Literal["pairs", "images", "texts", "tokens"] | int = "pairs"
@@ -224,9 +231,9 @@ class Features:
         return torch.Generator().manual_seed(stable_key(self.step.seed, purpose))
 
     def _drawn(self, name: str) -> Tensor:
-        """The rows of the texts that the step drew. Filler keeps all."""
-        rows, place = self.batch[name], self._place
-        return rows[self.step.text_rows[place.span].to(self.device)] if 0 < place.pairs < len(rows) else rows
+        """The rows of the texts that the step drew, on the host. Filler keeps all."""
+        rows, place = self._ids[name], self._place
+        return rows[self.step.text_rows[place.span]] if 0 < place.pairs < len(rows) else rows
 
     def _step_embeds(self, name: str) -> Tensor:
         """The step's table, with the gradient of this micro-batch's rows.

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_multiloss.common.processes import gathered
+from hf_multiloss.common.transfers import upload
 from hf_multiloss.objective.towers import Towers
 
 
@@ -42,13 +43,14 @@ class Queue:
         """Each table with the queue's rows after its own."""
         held = _under("queue.", self.state)
         return {
-            name: torch.cat([rows, held[name].to(rows.device)]) if held else rows
+            name: torch.cat([rows, upload(held[name], rows.device)]) if held else rows
             for name, rows in tables.items()
         }
 
     def keep(self, tables: dict[str, Tensor]) -> None:
         """Takes what `behind` gave. After an overflow it stays as it is, or every later step would fail."""
-        if self.size and all(rows.isfinite().all() for rows in tables.values()):
+        embeddings = (rows for rows in tables.values() if rows.is_floating_point())
+        if self.size and torch.stack([rows.isfinite().all() for rows in embeddings]).all():
             self.state.update({f"queue.{name}": rows[: self.size] for name, rows in tables.items()})
 
 

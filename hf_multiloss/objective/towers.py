@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Towers(Protocol):
-    """`images` is whatever `encode_images` returned."""
+    """`images` is whatever `encode_images` returned. Ids, masks and rows are on the host."""
 
     @property
     def classes(self) -> list[str]: ...

@@ -15,8 +15,10 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_multiloss.common.errors import InputError, TrainingStopped
+from hf_multiloss.common.precision import autocast
 from hf_multiloss.common.private_names import require_names
 from hf_multiloss.common.run_files import REPORT
+from hf_multiloss.common.transfers import upload_batch
 from hf_multiloss.data.batches.samplers import is_stream
 from hf_multiloss.data.records import Records
 from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
@@ -26,7 +28,7 @@ from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.store import CheckpointStore
 from hf_multiloss.training.hardware import zero
-from hf_multiloss.training.hardware.device import autocast, use_cpu_threads
+from hf_multiloss.training.hardware.device import FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_THE_SCALE, use_cpu_threads
 from hf_multiloss.training.heads.misfits import Misfit
 from hf_multiloss.training.heads.solver import HeadSolver
 from hf_multiloss.training.plan.fresh_starts import FreshStarts
@@ -105,7 +107,7 @@ class MultiLossTrainer(Trainer):
         self.callback_handler.call_event = self._publisher.hidden()(self.callback_handler.call_event)  # type: ignore[method-assign]
         if args.push_to_hub:
             self.init_hf_repo()
-        if not hasattr(Trainer, "loss_is_scaled_for_ga"):  # earlier releases go by this, and by a count
+        if not hasattr(Trainer, "loss_is_scaled_for_ga"):  # transformers 5.17 goes by this, and by a count
             require_names(self, "model_accepts_loss_kwargs")
         self.model_accepts_loss_kwargs = True
         if self.is_deepspeed_enabled:
@@ -133,6 +135,7 @@ class MultiLossTrainer(Trainer):
 
     def _start_afresh(self, trial: Any) -> None:
         self._fresh_starts.note_edits(self._planned, self.args)
+        self._leave_the_device()
         given, losses = self._fresh_starts.next(None if trial is None else self.hp_space(trial))
         self._model, self.data_collator, self.plan = self._prepare(self.call_model_init(trial), losses, given)
         self._planned, self.state.global_step = self.plan.applied_to(given), 0
@@ -142,6 +145,19 @@ class MultiLossTrainer(Trainer):
         self.optimizer = self.lr_scheduler = None
         self._publisher.model = self._model.plain
         self._hand_out_the_work()
+
+    def _leave_the_device(self) -> None:
+        """Or the next model's plan would find the memory taken."""
+        if self.optimizer is not None and not self.is_deepspeed_enabled:
+            self.optimizer.state.clear()
+        self.accelerator.free_memory()
+        self._model.trained.cpu()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if (scaler := self.accelerator.scaler) is not None and scaler.is_enabled():
+            start = {"scale": FIRST_LOSS_SCALE, "growth_interval": STEPS_TO_DOUBLE_THE_SCALE}
+            scaler.load_state_dict(scaler.state_dict() | start)
 
     # Training
 
@@ -258,6 +274,9 @@ class MultiLossTrainer(Trainer):
         repeats = not getattr(self.data_collator, "augment", True)
         step = self._runner.prepare(self.model_wrapped, batches, self.state, repeats)
         return step.batches, step.pairs
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Any:
+        return super().training_step(model, upload_batch(inputs, self.args.device), num_items_in_batch)
 
     def compute_loss(
         self,

@@ -15,7 +15,16 @@ import torch
 
 from tests.benchmarks.timing import DEVICE, HEADER, on_this_device
 
-RANDOM_WEIGHTS = ("steps", "search", "answers", "retrieval", "accumulation", "contrastive", "photos")
+RANDOM_WEIGHTS = (
+    "steps",
+    "trainers",
+    "search",
+    "answers",
+    "retrieval",
+    "accumulation",
+    "contrastive",
+    "photos",
+)
 PRETRAINED = ("command", "recipe")
 
 

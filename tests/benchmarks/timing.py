@@ -46,6 +46,21 @@ class Clock(TrainerCallback):
         return torch.tensor(self.times, dtype=torch.float64).diff().tolist()
 
 
+class StepTimer(Clock):
+    """Times rounds of steps, since a wait for the GPU after every step would slow them."""
+
+    def __init__(self, warm_up, steps):
+        super().__init__()
+        self._warm_up, self._steps = warm_up, steps
+
+    def on_step_end(self, args, state, *_, **__):
+        if state.global_step >= self._warm_up and (state.global_step - self._warm_up) % self._steps == 0:
+            self.times.append(now())
+
+    def step_seconds(self):
+        return [one / self._steps for one in super().step_seconds()]
+
+
 def now():
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()

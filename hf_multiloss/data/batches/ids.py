@@ -25,9 +25,9 @@ def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     return rows
 
 
-def pad(rows: Sequence[Sequence[int]], value: int = 0, device: Any = None) -> tuple[Tensor, Tensor]:
+def pad(rows: Sequence[Sequence[int]], value: int = 0) -> tuple[Tensor, Tensor]:
     """(texts, longest) ids, padded on the right, and a mask that is true at the real ones."""
-    padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(device)
+    padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1)
     return padded.where(padded >= 0, value), padded >= 0
 
 
@@ -41,10 +41,10 @@ def label_key(record: Record) -> int:
 
 
 def class_numbers(label_keys: Tensor, classes: Sequence[str]) -> Tensor:
-    """Each label's place among `classes`, or -1."""
+    """Each label's place among `classes`, or -1, on the host."""
     places = _places_of(tuple(classes))
     numbers = [key if key < len(classes) else places.get(key, NO_LABEL) for key in label_keys.tolist()]
-    return label_keys.new_tensor(numbers)
+    return torch.tensor(numbers)
 
 
 @lru_cache(maxsize=4)

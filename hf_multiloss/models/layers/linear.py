@@ -1,5 +1,6 @@
 """A linear layer that takes the faster of torch's two CPU matrix libraries."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_multiloss.common.private_names import require_names
+from hf_multiloss.common.processes import is_sharded
 
 # torch sends fp32 matrix products to MKL, which has about half of oneDNN's speed on an AMD processor with
 # AVX-512. On one without, MKL is the faster.
@@ -33,8 +35,7 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         bias: Tensor = self.bias
         if self.key_outputs is not None and torch.is_grad_enabled():
-            bias = bias.clone()
-            bias[self.key_outputs] = self.bias.detach()[self.key_outputs]
+            bias = _WithoutGradient.apply(bias, self.key_outputs)
         if not self._suits_onednn(input):
             return F.linear(input, self.weight, bias)
         rows = onednn_linear(input.reshape(-1, self.in_features), self.weight, bias)
@@ -52,6 +53,20 @@ class Linear(nn.Linear):
         )
 
 
+def can_be_joined(layers: Sequence[nn.Module], input: Tensor) -> bool:
+    """It pays on a GPU, where a small product takes less time than its launch. An adapter must be called."""
+    return input.is_cuda and all(type(one) is Linear and not is_sharded(one.weight) for one in layers)
+
+
+def joined(layers: Sequence[Any], input: Tensor) -> Tensor:
+    """Their outputs side by side, by one product."""
+    biases = []
+    for one in layers:
+        # The empty slice gives a key's bias the gradient zero. DDP would wait for one that it never gets.
+        biases += [one.bias] if one.key_outputs is None else [one.bias.detach(), one.bias[:0]]
+    return F.linear(input, torch.cat([one.weight for one in layers]), torch.cat(biases))
+
+
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on (rows, features), by an operator that has no derivative of its own.
 
@@ -61,6 +76,19 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     with torch.no_grad():
         value = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return value if graph is None else _Joined.apply(value, graph)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor, outputs: slice) -> Tensor:
+        ctx.outputs = outputs
+        return bias.view_as(bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        gradient = gradient.clone()
+        gradient[ctx.outputs].zero_()
+        return gradient, None
 
 
 class _LinearGradient(torch.autograd.Function):

@@ -1,10 +1,16 @@
-"""Tokens are kept packed, as (tokens, width) with no padding. Only attention lays them out in a grid."""
+"""Tokens are kept packed, as (tokens, width) with no padding. Only attention lays them out in a grid.
+
+The layouts are worked out on the host, and then sent to the device.
+"""
 
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from hf_multiloss.common.transfers import upload
+from hf_multiloss.models.layers.attention import key_bias
 
 
 @dataclass(frozen=True)
@@ -20,21 +26,32 @@ class Grid:
         """Tokens keep their order within a group. Empty cells repeat token 0; nothing reads their output."""
         sizes = group_of_token.bincount(minlength=groups)
         sorted_groups, order = group_of_token.sort(stable=True)
-        tokens = torch.arange(len(order), device=order.device)
+        tokens = torch.arange(len(order))
         columns = int(sizes.max())
         cells = sorted_groups * columns + tokens - (sizes.cumsum(0) - sizes)[sorted_groups]
         token_of_cell = order.new_zeros(groups * columns).scatter_(0, cells, order)
         return cls(groups, token_of_cell, torch.empty_like(order).scatter_(0, order, cells))
 
+    def to(self, device: torch.device) -> "Grid":
+        tables = (self.token_of_cell, self.cell_of_token)
+        return Grid(self.groups, *(None if table is None else upload(table, device) for table in tables))
+
     def spread(self, tokens: Tensor, heads: int) -> Tensor:
         """(tokens, width) to (groups, heads, columns, width / heads)."""
-        cells = tokens if self.token_of_cell is None else tokens.index_select(0, self.token_of_cell)
-        return cells.view(self.groups, -1, heads, tokens.shape[-1] // heads).transpose(1, 2)
+        return self._cells(tokens).view(self.groups, -1, heads, tokens.shape[-1] // heads).transpose(1, 2)
+
+    def spread_parts(self, tokens: Tensor, heads: int, parts: int) -> list[Tensor]:
+        """The same for each of the parts that lie side by side in `tokens`."""
+        cells = self._cells(tokens).view(self.groups, -1, parts, heads, tokens.shape[-1] // parts // heads)
+        return [part.transpose(1, 2) for part in cells.unbind(2)]
 
     def pack(self, grid: Tensor) -> Tensor:
         """The inverse of `spread`."""
         cells = grid.transpose(1, 2).flatten(2).flatten(0, 1)
         return cells if self.cell_of_token is None else cells.index_select(0, self.cell_of_token)
+
+    def _cells(self, tokens: Tensor) -> Tensor:
+        return tokens if self.token_of_cell is None else tokens.index_select(0, self.token_of_cell)
 
 
 @dataclass(frozen=True)
@@ -49,20 +66,20 @@ class Routing:
     queries: Tensor | None = None  # the tokens to update; None for all
 
     @classmethod
-    def of(cls, mask: Tensor, image_of_text: Tensor | None, images: int) -> "Routing":
-        """For right-padded texts, in which every token sees all of its text."""
-        text_of_token = mask.nonzero()[:, 0]
-        by_text = Grid.by(text_of_token, len(mask))
-        by_image = None if image_of_text is None else Grid.by(image_of_text[text_of_token], images)
-        return cls(by_text, by_text, by_image, mask[:, None, None, mask.any(0)])
+    def of(cls, mask: Tensor, image_of_text: Tensor | None, images: int, tokens: Tensor) -> "Routing":
+        """For right-padded texts, in which every token sees all of its text. `tokens` are theirs, packed."""
+        text_of_token, device = mask.nonzero()[:, 0], tokens.device
+        by_text = Grid.by(text_of_token, len(mask)).to(device)
+        by_image = None if image_of_text is None else Grid.by(image_of_text[text_of_token], images).to(device)
+        return cls(by_text, by_text, by_image, key_bias(mask[:, mask.any(0)], tokens))
 
     def first_tokens_only(self, mask: Tensor, image_of_text: Tensor | None, images: int) -> "Routing":
-        lengths = mask.sum(1)
+        lengths, device = mask.sum(1), self.mask.device  # type: ignore[union-attr]
         return replace(
             self,
-            queries=lengths.cumsum(0) - lengths,
+            queries=upload(lengths.cumsum(0) - lengths, device),
             queries_by_text=Grid(len(mask)),
-            queries_by_image=None if image_of_text is None else Grid.by(image_of_text, images),
+            queries_by_image=None if image_of_text is None else Grid.by(image_of_text, images).to(device),
         )
 
 
@@ -76,7 +93,9 @@ class Prefixes:
     token_of_cell: Tensor  # (texts, length), for the texts as they were given
 
     @classmethod
-    def of(cls, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, images: int) -> "Prefixes":
+    def of(
+        cls, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, images: int, device: torch.device
+    ) -> "Prefixes":
         """For right-padded texts. A causal token never looks as far as the padding, so needs no mask."""
         table = torch.cat([image_of_text[:, None], input_ids.where(mask, -1)], 1)
         # Sorted, so that like beginnings are adjacent.
@@ -87,6 +106,6 @@ class Prefixes:
         # Tokens are numbered row by row, so a shared cell's is the highest one above it.
         token_of_cell = ((is_new.flatten().cumsum(0).view_as(ids) - 1) * is_new).cummax(0).values
         cell_of_token = is_new.flatten().nonzero().squeeze(1)
-        by_text = Grid(len(rows), token_of_cell.flatten(), cell_of_token)
-        by_image = Grid.by(rows[cell_of_token // ids.shape[1], 0], images)
+        by_text = Grid(len(rows), token_of_cell.flatten(), cell_of_token).to(device)
+        by_image = Grid.by(rows[cell_of_token // ids.shape[1], 0], images).to(device)
         return cls(ids, is_new, Routing(by_text, by_text, by_image, causal=True), token_of_cell[row_of_text])

@@ -10,6 +10,8 @@ from transformers import BlipTextConfig, Cache
 from transformers.activations import ACT2FN
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.precision import computing_type
+from hf_multiloss.common.transfers import on_host, rows_of, upload
 from hf_multiloss.data.lengths import length_fault
 from hf_multiloss.models.layers.attention import for_many_looks
 from hf_multiloss.models.layers.linear import Linear
@@ -28,7 +30,7 @@ class EncodedImages:
         """One entry per layer. Towers that share their cross-attention share the entries."""
         attentions = [layer.crossattention for layer in tower.layers]
         if missing := [attention for attention in attentions if attention not in self._projected]:
-            source = _as_autocast(self.states)
+            source = self.states.to(computing_type(self.states))  # or each projection would keep a copy
             for attention in missing:
                 keys, values = attention.keys_and_values(source.flatten(0, 1), Grid(len(source)))
                 self._projected[attention] = for_many_looks(keys), for_many_looks(values)
@@ -43,14 +45,18 @@ class TextEmbeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
+    @property
+    def device(self) -> torch.device:
+        return self.LayerNorm.weight.device
+
     def forward(self, input_ids: Tensor, mask: Tensor | None = None, start: int = 0) -> Tensor:
         """(texts, length) ids to packed tokens."""
         end = start + input_ids.shape[1]
         if fault := length_fault(end, self.position_embeddings.num_embeddings):
             raise InputError(f"Too long: {fault}")
         positions = torch.arange(start, end, device=input_ids.device).expand_as(input_ids)
-        both = torch.stack([input_ids, positions], -1)
-        ids, positions = (both.flatten(0, 1) if mask is None else both[mask]).unbind(1)
+        both = torch.stack([input_ids, positions])
+        ids, positions = upload(both.flatten(1) if mask is None else both[:, mask], self.device)
         return self.dropout(self.LayerNorm(self.word_embeddings(ids) + self.position_embeddings(positions)))
 
 
@@ -86,8 +92,9 @@ class TextTower(nn.Module):
     ) -> Tensor:
         """(texts, width): the last state of each text's first token. Or those of all tokens, packed."""
         count = _count(images) if images else 0
-        routing = Routing.of(mask, image_of_text, count)
-        tokens = self.embeddings(input_ids, mask)
+        mask, image_of_text = on_host(mask), None if image_of_text is None else on_host(image_of_text)
+        tokens = self.embeddings(on_host(input_ids), mask)
+        routing = Routing.of(mask, image_of_text, count, tokens)
         layers = self.layers
         for index, layer in enumerate(layers):
             if index == len(layers) - 1 and not all_tokens:
@@ -122,7 +129,7 @@ class TextDecoder(nn.Module):
 
     def look_at_texts(self, tokens: Tensor, mask: Tensor) -> list[Seen]:
         """From the encoder's packed states of right-padded texts."""
-        texts = Routing.of(mask, None, 0)
+        texts = Routing.of(on_host(mask), None, 0, tokens)
         attentions = (layer.crossattention for layer in self.bert.layers)
         return [(one.keys_and_values(tokens, texts.keys_by_text), texts.mask) for one in attentions]
 
@@ -135,12 +142,13 @@ class TextDecoder(nn.Module):
         skip: int = 0,
     ) -> Tensor:
         """(tokens, vocabulary): logits after each real token, but the first `skip` of every text."""
-        prefixes = Prefixes.of(input_ids, mask, image_of_text, _count(images))
+        input_ids, mask, image_of_text = map(on_host, (input_ids, mask, image_of_text))
+        prefixes = Prefixes.of(input_ids, mask, image_of_text, _count(images), self.bert.embeddings.device)
         tokens = self.bert.embeddings(prefixes.input_ids, prefixes.mask)
         for layer, image in zip(self.bert.layers, images, strict=True):
             tokens = layer(tokens, prefixes.routing, image)
         needed, copies = prefixes.token_of_cell[:, skip:][mask[:, skip:]].unique(return_inverse=True)
-        return self.cls["predictions"](tokens.index_select(0, needed)).index_select(0, copies)
+        return rows_of(self.cls["predictions"](rows_of(tokens, needed)), copies)
 
     def next_logits(self, input_ids: Tensor, images: Sequence[Seen], cache: Cache | None) -> Tensor:
         """(texts, vocabulary) after the last token. The texts of one image, its beams, are adjacent."""
@@ -158,9 +166,3 @@ class TextDecoder(nn.Module):
 def _count(images: Sequence[Seen]) -> int:
     (keys, _), _ = images[0]
     return len(keys)
-
-
-def _as_autocast(states: Tensor) -> Tensor:
-    """Once, where autocast would make and keep a copy for every projection."""
-    device = states.device.type
-    return states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states

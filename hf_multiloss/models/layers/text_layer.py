@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from transformers import BlipTextConfig
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_multiloss.models.layers.attention import attend
-from hf_multiloss.models.layers.linear import Linear
+from hf_multiloss.models.layers.linear import Linear, can_be_joined, joined
 from hf_multiloss.models.layers.packing import Grid, Routing
 
 KeysAndValues = tuple[Tensor, Tensor]  # each (groups, heads, columns, width / heads)
@@ -43,8 +44,14 @@ class Attention(nn.Module):
         self.output = Residual(config, width)
 
     def keys_and_values(self, source: Tensor, grid: Grid) -> KeysAndValues:
-        keys, values = self.self["key"](source), self.self["value"](source)
-        return grid.spread(keys, self.heads), grid.spread(values, self.heads)
+        keys, values = self.project(source, grid, "key", "value")
+        return keys, values
+
+    def project(self, tokens: Tensor, grid: Grid, *names: str) -> list[Tensor]:
+        layers = [self.self[name] for name in names]
+        if layers[1:] and torch.is_grad_enabled() and can_be_joined(layers, tokens):
+            return grid.spread_parts(joined(layers, tokens), self.heads, len(layers))
+        return [grid.spread(layer(tokens), self.heads) for layer in layers]
 
     def forward(
         self,
@@ -53,8 +60,10 @@ class Attention(nn.Module):
         seen: KeysAndValues,
         mask: Tensor | None = None,
         causal: bool = False,
+        queries: Tensor | None = None,
     ) -> Tensor:
-        queries = grid.spread(self.self["query"](tokens), self.heads)
+        if queries is None:
+            [queries] = self.project(tokens, grid, "query")
         mixed = attend(queries, *seen, mask, self.dropout if self.training else 0.0, causal)
         return self.output(grid.pack(mixed), tokens)
 
@@ -72,12 +81,15 @@ class TextLayer(GradientCheckpointingLayer):
     def forward(
         self, tokens: Tensor, routing: Routing, image: Seen | None, cache: ExtendCache | None = None
     ) -> Tensor:
-        text = self.attention.keys_and_values(tokens, routing.keys_by_text)
-        if cache is not None:
-            text = cache(*text)
-        if routing.queries is not None:
+        if routing.queries is None:
+            queries, keys, values = self.attention.project(
+                tokens, routing.keys_by_text, "query", "key", "value"
+            )
+        else:
+            queries, (keys, values) = None, self.attention.keys_and_values(tokens, routing.keys_by_text)
             tokens = tokens.index_select(0, routing.queries)
-        tokens = self.attention(tokens, routing.queries_by_text, text, routing.mask, routing.causal)
+        text = (keys, values) if cache is None else cache(keys, values)
+        tokens = self.attention(tokens, routing.queries_by_text, text, routing.mask, routing.causal, queries)
         if image is not None:
             tokens = self.crossattention(tokens, routing.queries_by_image, *image)
         return self.output(self.intermediate(tokens), tokens)

@@ -53,7 +53,7 @@ class VisionAttention(nn.Module):
         split = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).unbind(2)
         queries, keys, values = (part.transpose(1, 2) for part in split)
         dropout = self.dropout if self.training else 0.0
-        mixed = attend(queries, keys, values, dropout=dropout)
+        mixed = attend(queries, keys, values, dropout=dropout, shapes_repeat=True)
         return self.projection(mixed.transpose(1, 2).flatten(2))
 
 

@@ -21,7 +21,7 @@ from hf_multiloss.data.cells import LONE_SURROGATE
 from hf_multiloss.training.arguments.unsupported import refuse_accelerator_options, refuse_unsupported
 from hf_multiloss.training.arguments.weight_syntax import Point, parse_schedule, parse_weights
 from hf_multiloss.training.hardware import zero
-from hf_multiloss.training.hardware.device import choose_precision
+from hf_multiloss.training.hardware.device import choose_precision, loading_workers
 
 YES_OR_NO: dict[str, Any] = {"true": True, "false": None}
 BALANCING = ("fixed", "gradient", "uncertainty")
@@ -39,6 +39,7 @@ LEFT_OPEN = (
     "load_best_model_at_end",
     "metric_for_best_model",
     "greater_is_better",
+    "dataloader_num_workers",
 )
 BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 POSITIVE = (
@@ -147,6 +148,7 @@ class MultiLossArguments(TrainingArguments):
     bf16: bool | None = switch("By default on where the GPU has it.")  # type: ignore[assignment]
     fp16: bool | None = switch("By default on for a GPU without bf16.")  # type: ignore[assignment]
     cpu_threads: int | None = flag(None, "Threads per process on a CPU. By default all cores are used.")
+    dataloader_num_workers: int = flag(None, "Processes that load images. By default up to 4 for a GPU.")
 
     eval_strategy: str | None = flag(None, "no, steps or epoch. By default about five times a run.")  # type: ignore[assignment]
     save_strategy: str | None = flag(None, "no, steps, epoch or best. By default with each evaluation.")  # type: ignore[assignment]
@@ -206,7 +208,7 @@ class MultiLossArguments(TrainingArguments):
     def settled(self, choices: Mapping[str, Any]) -> Self:
         """A copy for `Trainer`, with the trainer's choices in it."""
         args: Any = copy.deepcopy(self, {id(self.distributed_state): self.distributed_state})
-        vars(args).update(choices)
+        vars(args).update(choices, dataloader_num_workers=self._workers())
         args.fp16, args.bf16 = (args.mixed_precision == half for half in ("fp16", "bf16"))
         args.gradient_checkpointing = args.activation_checkpointing
         if args.gradient_checkpointing_kwargs:  # the base class has made it the same under both names
@@ -252,6 +254,12 @@ class MultiLossArguments(TrainingArguments):
         if self.process_index == 0:
             tqdm.write(f"warning: {message}", file=sys.stderr)
 
+    def _workers(self) -> int:
+        if self.dataloader_num_workers is not None:
+            return self.dataloader_num_workers
+        images = max(self.per_device_train_batch_size, self.per_device_eval_batch_size)
+        return 0 if self.use_cpu else loading_workers(images)
+
     def _check_values(self) -> None:
         if self.output_dir is not None and not (name := os.fspath(self.output_dir)).strip():
             raise InputError("--output_dir is empty. Name a folder, or leave it out for a fresh one.")
@@ -289,5 +297,6 @@ class MultiLossArguments(TrainingArguments):
         self.eval_strategy = self.eval_strategy or "no"
         self.save_strategy = self.save_strategy or "steps"
         self.save_steps = self.save_steps or 500
+        self.dataloader_num_workers = self._workers()
         super().__post_init__()
         vars(self).update(given, mixed_precision=mixed_precision)

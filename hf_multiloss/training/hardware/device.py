@@ -1,6 +1,11 @@
-"""What depends on the machine: precision, free memory, threads and the compiler."""
+"""What depends on the machine: precision, free memory, threads, workers and the compiler."""
 
+import gc
 import os
+import shutil
+import sys
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -9,11 +14,18 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.precision import HALF_TYPES, best_precision
 
 MOST_GRAPHS = 32  # a step calls layers in six ways, and a first pass in three more
 
 GIB = 2**30
-HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+MOST_WORKERS = 4
+# Workers hand batches over in shared memory, of which a container may have only 64 MB.
+SHARED_MEMORY, SHARED_BYTES_PER_IMAGE = Path("/dev/shm"), 16 * 2**20  # a few batches wait, at up to 512 px
+
+# At torch's 2^16 the first steps overflow, and a short run would have few left.
+FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_THE_SCALE = 2.0**10, 200
 
 
 def choose_precision(fp16: bool | None, bf16: bool | None, launcher: str | None, use_cpu: bool) -> str:
@@ -24,10 +36,8 @@ def choose_precision(fp16: bool | None, bf16: bool | None, launcher: str | None,
         precision = "fp16" if fp16 else "bf16" if bf16 else "no"
     elif launcher not in (None, "no"):
         precision = str(launcher)
-    elif use_cpu or not torch.cuda.is_available():
-        precision = "no"
     else:
-        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        precision = best_precision("cuda" if torch.cuda.is_available() and not use_cpu else "cpu")
     if precision not in ("no", *HALF_TYPES):
         raise InputError(f"The launcher asks for {precision}. Use fp16, bf16 or no.")
     if precision == "fp16" and use_cpu:
@@ -35,17 +45,36 @@ def choose_precision(fp16: bool | None, bf16: bool | None, launcher: str | None,
     return precision
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, HALF_TYPES.get(precision), enabled=precision in HALF_TYPES)
-
-
-def free_device_bytes(device: torch.device) -> float | None:
-    """What this process may hold on a GPU, with what it holds already. None for other devices."""
-    if device.type != "cuda":
+def free_device_bytes(model: Any) -> float | None:
+    """What a run may hold on the model's GPU, with the model itself. None for other devices."""
+    if (device := model.device).type != "cuda":
         return None
+    release_cached_memory()
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    return min(free + torch.cuda.memory_reserved(device), allowed)
+    gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
+    own = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers(), gradients))
+    others = torch.cuda.memory_allocated(device) - own  # such as another trainer's
+    return min(free + torch.cuda.memory_reserved(device), allowed) - others
+
+
+def release_cached_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """cuBLAS, cuDNN and NCCL allocate for themselves, and torch passes their failure on as a plain error."""
+    signs = ("out of memory", "_ALLOC_FAILED", "Failed to CUDA calloc")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def loading_workers(images_per_batch: int) -> int:
+    """So that images are decoded while a GPU computes. Only by fork, since a spawned one runs the script."""
+    if not torch.cuda.is_available() or sys.platform != "linux" or not SHARED_MEMORY.is_dir():
+        return 0
+    each = images_per_batch * SHARED_BYTES_PER_IMAGE * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(MOST_WORKERS, cores_per_process(), shutil.disk_usage(SHARED_MEMORY).free // each)
 
 
 def cores_per_process() -> int:

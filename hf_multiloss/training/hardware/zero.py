@@ -15,6 +15,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.private_names import require_names
+from hf_multiloss.training.hardware.device import FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_THE_SCALE
 
 
 def prepare_process(config: Any) -> None:
@@ -93,8 +94,8 @@ class AdjustEngine(TrainerCallback):
         if args.precision == "fp16" and not sharded.dynamic_loss_scale:
             sharded.dynamic_loss_scale = True
             sharded.loss_scaler = DynamicLossScaler(
-                init_scale=2.0**16,
-                scale_window=2000,
+                init_scale=FIRST_LOSS_SCALE,
+                scale_window=STEPS_TO_DOUBLE_THE_SCALE,
                 min_scale=1,
                 delayed_shift=1,
                 consecutive_hysteresis=False,

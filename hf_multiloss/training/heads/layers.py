@@ -28,7 +28,7 @@ def embedded_pairs(model: Any, images: Sequence[SeenImage], process: int, proces
     """With the text encoder as it is now. The processes share the distinct texts."""
     texts = Texts.of(images)
     chunks = list(enumerate(batches_of(texts.distinct, TEXTS_AT_ONCE)))[process::processes]
-    mine = {number: model.text_states(*pad(chunk, device=model.device)).cpu() for number, chunk in chunks}
+    mine = {number: model.text_states(*pad(chunk)).cpu() for number, chunk in chunks}
     found = {number: states for part in from_all_processes(mine) for number, states in part.items()}
     states = torch.cat([found[number] for number in sorted(found)]).double()[texts.text_of_pair]
     return Pairs(

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hf_multiloss.common.processes import gather_rounds
+from hf_multiloss.common.transfers import on_host
 from hf_multiloss.objective.step import draw_pairs, pairs_of
 
 TEXTS_PER_IMAGE = 5
@@ -68,7 +69,7 @@ class Sample:
     def add(self, batch: Mapping[str, Any], states: Tensor) -> None:
         """Every process adds each of its micro-batches. Nothing is sent or waited for until it is needed."""
         small = {
-            name: value
+            name: on_host(value) if isinstance(value, Tensor) and not value.is_floating_point() else value
             for name, value in batch.items()
             if name not in ("pixel_values", "image_states", "place")
         }

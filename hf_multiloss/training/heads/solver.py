@@ -15,6 +15,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.precision import autocast
 from hf_multiloss.common.processes import on_first_process, overwrite
 from hf_multiloss.common.run_files import HEAD_SAMPLE
 from hf_multiloss.fitting.projections import Pairs, Projections, solve_projections
@@ -24,7 +25,6 @@ from hf_multiloss.losses.similarity import SimilarityLoss
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware import zero
-from hf_multiloss.training.hardware.device import autocast
 from hf_multiloss.training.hardware.model_handle import ModelHandle
 from hf_multiloss.training.heads import layers
 from hf_multiloss.training.heads.misfits import Misfit, misfits

@@ -4,21 +4,27 @@ import heapq
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
-from accelerate.utils import send_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.precision import autocast
 from hf_multiloss.common.processes import from_all_processes
+from hf_multiloss.common.transfers import upload_batch
 from hf_multiloss.data.records import Records, without_images
 from hf_multiloss.objective.autograd import leaving_no_trace
 from hf_multiloss.objective.step import Step
 from hf_multiloss.tasks import TextKind
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.hardware.device import GIB, autocast, free_device_bytes
+from hf_multiloss.training.hardware.device import (
+    GIB,
+    free_device_bytes,
+    is_out_of_memory,
+    release_cached_memory,
+)
 from hf_multiloss.training.hardware.zero import zero_stage
 from hf_multiloss.training.weights.sketch import SKETCH_SIZE
 
@@ -58,6 +64,18 @@ class PeakMemory(TorchDispatchMode):
         self.peak = max(self.peak, self._held)
 
 
+class PeakOnCuda:
+    """The same by torch's own counter, which also sees the kernels' workspaces."""
+
+    def __enter__(self) -> Self:
+        torch.cuda.reset_peak_memory_stats()
+        self._held = torch.cuda.memory_allocated()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.peak = torch.cuda.max_memory_allocated() - self._held
+
+
 def state_bytes(model: Any, processes: int = 1, stage: int = 0, offload: bool = False) -> float:
     """What one process holds all the time: fp32 weights, gradients and AdamW's two moments."""
     weights, trained = _weight_bytes(model)
@@ -85,13 +103,15 @@ def activation_bytes(
     try:
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-        with leaving_no_trace(model), PeakMemory() as memory:
+        with leaving_no_trace(model), (PeakOnCuda if model.device.type == "cuda" else PeakMemory)() as memory:
             model.losses.start_step(model)  # so that a teacher counts
             with autocast(model.device, precision):
-                loss = model.train()(**send_to_device(batch, model.device), place=place).loss
+                loss = model.train()(**upload_batch(batch, model.device), place=place).loss
             loss.backward()
         return memory.peak
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         return math.inf
     finally:
         model.train(was_training).zero_grad()
@@ -102,7 +122,7 @@ def activation_bytes(
 def fit_to_memory(model: Any, records: Records, collate: Callable, args: MultiLossArguments) -> MicroBatches:
     """Tries the heaviest records, and gives the first way in which they fit."""
     asked = MicroBatches.asked(args)
-    limit = args.memory_limit_gb * GIB if args.memory_limit_gb else free_device_bytes(args.device)
+    limit = args.memory_limit_gb * GIB if args.memory_limit_gb else free_device_bytes(model)
     if limit is None:
         return asked
     offload = bool(args.deepspeed_plugin and args.deepspeed_plugin.hf_ds_config.is_offload())
@@ -123,6 +143,8 @@ def fit_to_memory(model: Any, records: Records, collate: Callable, args: MultiLo
                 model, batch, args.precision, checkpointing, args.compared_texts_per_image
             )
             needed = (state + peak) / USABLE_SHARE
+            if needed > limit:
+                release_cached_memory()
         if all(from_all_processes(needed <= limit)):
             if way != asked:
                 args.say(

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from hf_multiloss.common.keys import stable_key
+from hf_multiloss.common.precision import autocast
+from hf_multiloss.common.transfers import upload
 from hf_multiloss.objective.autograd import leaving_no_trace
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.hardware.device import GIB, autocast
+from hf_multiloss.training.hardware.device import GIB
 from hf_multiloss.training.hardware.zero import zero_stage
 
 Keeping = Literal["always", "once", "never"]
@@ -21,7 +23,7 @@ Keeping = Literal["always", "once", "never"]
 def encode(model: Any, args: MultiLossArguments, pixel_values: Tensor) -> Tensor:
     """The vision tower's output, on the model's device."""
     with autocast(args.device, args.precision):
-        return model.image_states(pixel_values.to(model.device))
+        return model.image_states(upload(pixel_values, model.device))
 
 
 class FeatureCache:
@@ -59,7 +61,7 @@ class FeatureCache:
             count = len(self._kept) + len(self._ahead) + 1
             if count * found[key].nbytes <= self._args.feature_cache_gb * GIB:
                 (self._kept if keep == "always" else self._ahead)[key] = found[key].to("cpu", copy=True)
-        return torch.stack([found[key].to(self._model.device) for key in keys])
+        return torch.stack([upload(found[key], self._model.device) for key in keys])
 
     def supply(self, batches: Sequence[dict[str, Any]], repeats: bool, has_extra_pass: bool) -> None:
         """Gives a training step's micro-batches their `image_states`, if they will be needed twice.

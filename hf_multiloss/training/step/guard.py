@@ -15,14 +15,16 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from hf_multiloss.common.errors import TrainingStopped
-from hf_multiloss.common.processes import sum_over_processes
+from hf_multiloss.common.precision import best_precision
+from hf_multiloss.common.private_names import require_names
+from hf_multiloss.common.processes import from_all_processes, sum_over_processes
 
 MOST_BAD_LOSSES_IN_A_ROW = 5
-MOST_SKIPS_IN_A_ROW = 30  # fp16 may skip many while its loss scale comes down from 2^16
+MOST_SKIPS_IN_A_ROW = 30  # fp16 may skip many while its loss scale comes down
 
 
 class StepGuard(TrainerCallback):
-    """Runs one small all-reduce per step, so that all processes decide alike."""
+    """Reads from the device once in a step. All processes decide alike."""
 
     def __init__(
         self, accelerator: Callable[[], Accelerator], step_losses: Callable[[], Mapping[str, Tensor]]
@@ -49,23 +51,28 @@ class StepGuard(TrainerCallback):
 
     def on_pre_optimizer_step(self, *_: Any, model: Any = None, **__: Any) -> None:
         """Skips a step whose gradient is not finite, in any precision. DeepSpeed has already done so."""
-        if self._accelerator().distributed_type == DistributedType.DEEPSPEED:
-            skipped = self._accelerator().optimizer_step_was_skipped
-        else:
-            gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-            if skipped := not torch.nn.utils.get_total_norm(gradients).isfinite():
-                model.zero_grad()
-        self._skips = self._skips + 1 if skipped else 0
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         losses = self._step_losses()
-        bad = ~torch.stack(list(losses.values())).isfinite()
-        flags = torch.cat([bad, bad.new_tensor([self._signalled])]).float()
-        *bad_losses, signalled = sum_over_processes(flags).tolist()
+        gradients = [] if self._is_sharded else [w.grad for w in model.parameters() if w.grad is not None]
+        values = torch.stack(list(losses.values())).float()
+        values = torch.cat([values, torch.nn.utils.get_total_norm(gradients).to(values)[None]])
+        *bad_losses, bad_gradient = sum_over_processes((~values.isfinite()).float()).tolist()
         self._bad_steps = Counter(
             {name: self._bad_steps[name] + 1 for name, bad in zip(losses, bad_losses, strict=True) if bad}
         )
-        self._stop_if_hopeless(state)
+        if bad_gradient:
+            model.zero_grad()
+        skipped = self._accelerator().optimizer_step_was_skipped if self._is_sharded else bad_gradient
+        self._skips = self._skips + 1 if skipped else 0
+
+    def on_optimizer_step(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        """Holds the schedule still over a skipped step. Accelerate cannot tell that a fused one was."""
+        if not self._is_sharded:
+            require_names(optimizer, "_is_overflow")
+            optimizer._is_overflow = self._skips > 0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        signalled = any(from_all_processes(self._signalled))
+        self._stop_if_hopeless(args, state)
         self._hold_back_a_bad_checkpoint(state, control)
         if signalled:
             self._stopping = control.should_save = True
@@ -83,7 +90,11 @@ class StepGuard(TrainerCallback):
             )
             sys.exit(128 + signal.SIGTERM)
 
-    def _stop_if_hopeless(self, state: Any) -> None:
+    @property
+    def _is_sharded(self) -> bool:
+        return self._accelerator().distributed_type == DistributedType.DEEPSPEED
+
+    def _stop_if_hopeless(self, args: Any, state: Any) -> None:
         is_last = state.global_step >= state.max_steps
         patience = min(2, state.max_steps) if is_last else MOST_BAD_LOSSES_IN_A_ROW
         if names := [f'"{name}"' for name, steps in self._bad_steps.items() if steps >= patience]:
@@ -92,9 +103,11 @@ class StepGuard(TrainerCallback):
             cause = f"The gradient was not finite for {self._skips} steps in a row"
         else:
             return
+        wider = "--bf16" if best_precision(args.device.type) == "bf16" else "--fp16 False"
+        advice = "a lower --learning_rate" + f", or {wider} in place of fp16" * (args.precision == "fp16")
         raise TrainingStopped(
             f"{cause}, up to step {state.global_step}. Those steps were skipped, and earlier checkpoints "
-            "are kept. Try a lower --learning_rate, or --bf16 in place of --fp16."
+            f"are kept. Try {advice}."
         )
 
     def _hold_back_a_bad_checkpoint(self, state: Any, control: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -31,6 +32,8 @@ class StepLoader(DataLoader):
         args: MultiLossArguments,
         survey: Any = None,
     ) -> None:
+        # Python's own default would run the user's script again in each worker, and pickle the collator.
+        forks = args.dataloader_num_workers and sys.platform == "linux"
         super().__init__(
             DrawnRecords(records),  # type: ignore[arg-type]
             batch_sampler=sampler,
@@ -39,7 +42,7 @@ class StepLoader(DataLoader):
             pin_memory=args.dataloader_pin_memory,
             prefetch_factor=args.dataloader_prefetch_factor,
             persistent_workers=args.dataloader_persistent_workers,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
+            multiprocessing_context=args.dataloader_multiprocessing_context or ("fork" if forks else None),
             worker_init_fn=partial(shield_worker, os.getpid()),
             generator=torch.Generator(),  # or starting an epoch would draw from the run's random state
         )

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.common.processes import sum_over_processes
+from hf_multiloss.common.transfers import upload_batch
 from hf_multiloss.objective.step import Place, Step
 from hf_multiloss.training.arguments import MultiLossArguments
 
@@ -41,7 +41,7 @@ def place_in_step(
         # So that each micro-batch's real pass can compare its pairs with all of the step's.
         with torch.no_grad():
             embedded = [
-                model(**send_to_device(batch, args.device), place=place, first_pass=True).embeddings
+                model(**upload_batch(batch, args.device), place=place, first_pass=True).embeddings
                 for batch, place in zip(batches, step.places, strict=True)
             ]
         for name in embedded[0]:

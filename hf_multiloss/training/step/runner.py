@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerState
 
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.common.processes import sum_over_processes
+from hf_multiloss.common.transfers import upload_batch
 from hf_multiloss.objective.autograd import leaving_no_trace, with_gradient_of
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.model_handle import ModelHandle
@@ -108,7 +108,7 @@ class StepRunner(TrainerCallback):
             step.weights = self._weights.balancer.curb(weights, step.measurement)
         if args.normalize_loss and len(batches) > 1:
             with torch.no_grad(), leaving_no_trace(model):
-                totals = [step.weighted(wrapped(**send_to_device(batch, args.device))) for batch in batches]
+                totals = [step.weighted(wrapped(**upload_batch(batch, args.device))) for batch in batches]
             step.total = sum_over_processes(torch.stack(totals).sum())
         return step
 

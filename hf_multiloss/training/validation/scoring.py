@@ -6,11 +6,12 @@ from itertools import islice
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.precision import autocast
 from hf_multiloss.common.processes import gather_rounds
+from hf_multiloss.common.transfers import upload_batch
 from hf_multiloss.data.records import Records, without_images
 from hf_multiloss.evaluation.evaluators.base import Evaluator
 from hf_multiloss.evaluation.evaluators.caption import CaptionEvaluator
@@ -19,7 +20,6 @@ from hf_multiloss.evaluation.evaluators.retrieval import RetrievalEvaluator
 from hf_multiloss.evaluation.evaluators.vqa import AnswerEvaluator
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.hardware.device import autocast
 from hf_multiloss.training.step.broken_records import BadRecords
 from hf_multiloss.training.step.feature_cache import FeatureCache, encode
 from hf_multiloss.training.step.loader import StepLoader
@@ -80,11 +80,11 @@ def run_evaluation(
             )
             log.count_step(places[0].step.counts["texts"])
             for batch, place in zip(batches, places, strict=True):
-                inputs = send_to_device(batch, args.device)
+                inputs = upload_batch(batch, args.device)
                 images = EncodedImages(inputs["image_states"])
                 if with_losses:
                     log.add(model(**inputs, place=place))
-                found.append([one.predict(inputs, images, place) for one in active] if place.pairs else None)
+                found.append([one.predict(batch, images, place) for one in active] if place.pairs else None)
                 on_batch()
 
         if bad.skipped == len(loader.records):

@@ -1,5 +1,6 @@
 """Evaluating, and remembering the scores."""
 
+import math
 import random
 from collections.abc import Callable, Mapping
 from itertools import takewhile
@@ -51,7 +52,10 @@ class Validator:
         survey = Survey.of(records, model.task.texts, limits_of(model, self._processor), check_files=False)
         if survey.problems:  # none can be skipped, since each record needs its prediction
             raise InputError(describe("The evaluation data", list(survey.problems.values())))
-        sizes = len(records), RECORDS_PER_EVALUATION_STEP, args.per_device_eval_batch_size
+        # As many rounds as the batch size needs, in batches that give every process a part of each.
+        share = math.ceil(RECORDS_PER_EVALUATION_STEP / args.world_size)
+        batch_size = math.ceil(share / math.ceil(share / args.per_device_eval_batch_size))
+        sizes = len(records), RECORDS_PER_EVALUATION_STEP, batch_size
         sampler = StepSampler(*sizes, args.process_index, args.world_size)
         careful = CarefulCollator.of(collate, model, self._processor, records, trains=False)
         return StepLoader(records, sampler, careful, args, survey)

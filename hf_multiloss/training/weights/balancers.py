@@ -96,7 +96,7 @@ class UncertaintyBalancer(Balancer):
         return {name: one / math.exp(self._state(name, "variance", [0])[0]) for name, one in weights.items()}
 
     def learn(self, used: StepWeights, values: Mapping[str, Tensor], measurement: Measurement | None) -> None:
-        totals = sum_over_processes(torch.stack(list(values.values())))
+        totals = sum_over_processes(torch.stack(list(values.values()))).cpu()
         if not totals.isfinite().all():
             return
         for name, total in zip(values, totals.tolist(), strict=True):

@@ -5,13 +5,13 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 
+from hf_multiloss.common.precision import autocast
+from hf_multiloss.common.transfers import upload_batch
 from hf_multiloss.models.base import HEADS
 from hf_multiloss.objective.autograd import leaving_no_trace, standing_in
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.hardware.device import autocast
 from hf_multiloss.training.weights.sketch import GradientSketches, shared_by
 
 # As (measurements of a short run, most steps between two). One costs about two steps.
@@ -82,7 +82,7 @@ def _sketch(
     with standing_in(model, {name: copies[weight] for name, weight in names if weight in copies}):
         for batch in batches:
             with autocast(args.device, args.precision):
-                losses = model(**send_to_device(batch, args.device)).losses
+                losses = model(**upload_batch(batch, args.device)).losses
             if sketches is None:
                 if not (shared := shared_by(losses, in_towers)):
                     return None
