@@ -141,7 +141,7 @@ def _kernel(op):
             ]
         given = [*zip(schema, args, strict=False), *((by_name[key], value) for key, value in kwargs.items())]
         _check(op, name, given)
-        if name not in FREE:
+        if name not in FREE and not (name == "zero_" and args[0].numel() == 0):
             is_list = name.startswith(("_foreach", "_fused", "_amp_foreach"))
             note_launch(
                 str(op), math.ceil(len(args[0]) / (36 if "_fused" in name else 110)) if is_list else 1
