@@ -12,6 +12,17 @@ from torch import Tensor
 from hf_multiloss.common.transfers import upload
 from hf_multiloss.models.layers.attention import key_bias
 
+SMALLEST_BUCKET = 32
+
+
+def bucket(size: int) -> int:
+    """A CUDA graph serves one shape, so sizes are rounded up to a few."""
+    return max(SMALLEST_BUCKET, 1 << (size - 1).bit_length())
+
+
+def filled_up(rows: Tensor) -> Tensor:
+    return torch.cat([rows, rows.new_zeros(bucket(len(rows)) - len(rows), *rows.shape[1:])])
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -31,6 +42,15 @@ class Grid:
         cells = sorted_groups * columns + tokens - (sizes.cumsum(0) - sizes)[sorted_groups]
         token_of_cell = order.new_zeros(groups * columns).scatter_(0, cells, order)
         return cls(groups, token_of_cell, torch.empty_like(order).scatter_(0, order, cells))
+
+    def in_buckets(self, groups: int) -> "Grid":
+        """For tokens that are `filled_up`, and with more groups if wanted."""
+        if self.token_of_cell is None or self.cell_of_token is None:
+            return Grid(groups)
+        columns = len(self.token_of_cell) // self.groups
+        added = (0, bucket(columns) - columns, 0, groups - self.groups)
+        cells = self.cell_of_token // columns * bucket(columns) + self.cell_of_token % columns
+        return Grid(groups, F.pad(self.token_of_cell.view(-1, columns), added).flatten(), filled_up(cells))
 
     def to(self, device: torch.device) -> "Grid":
         tables = (self.token_of_cell, self.cell_of_token)
@@ -66,20 +86,45 @@ class Routing:
     queries: Tensor | None = None  # the tokens to update; None for all
 
     @classmethod
-    def of(cls, mask: Tensor, image_of_text: Tensor | None, images: int, tokens: Tensor) -> "Routing":
-        """For right-padded texts, in which every token sees all of its text. `tokens` are theirs, packed."""
-        text_of_token, device = mask.nonzero()[:, 0], tokens.device
-        by_text = Grid.by(text_of_token, len(mask)).to(device)
-        by_image = None if image_of_text is None else Grid.by(image_of_text[text_of_token], images).to(device)
-        return cls(by_text, by_text, by_image, key_bias(mask[:, mask.any(0)], tokens))
+    def of(cls, mask: Tensor, image_of_text: Tensor | None, images: int) -> "Routing":
+        """For right-padded texts, in which every token sees all of its text."""
+        text_of_token = mask.nonzero()[:, 0]
+        by_text = Grid.by(text_of_token, len(mask))
+        by_image = None if image_of_text is None else Grid.by(image_of_text[text_of_token], images)
+        return cls(by_text, by_text, by_image, mask[:, mask.any(0)])
 
     def first_tokens_only(self, mask: Tensor, image_of_text: Tensor | None, images: int) -> "Routing":
-        lengths, device = mask.sum(1), self.mask.device  # type: ignore[union-attr]
+        lengths = mask.sum(1)
         return replace(
             self,
-            queries=upload(lengths.cumsum(0) - lengths, device),
+            queries=lengths.cumsum(0) - lengths,
             queries_by_text=Grid(len(mask)),
-            queries_by_image=None if image_of_text is None else Grid.by(image_of_text, images).to(device),
+            queries_by_image=None if image_of_text is None else Grid.by(image_of_text, images),
+        )
+
+    def in_buckets(self) -> "Routing":
+        texts, by_image, mask = bucket(self.keys_by_text.groups), self.queries_by_image, self.mask
+        if mask is not None:  # an added text sees something, or its softmax would be NaN
+            mask = filled_up(filled_up(mask.T).T).index_fill(1, torch.tensor(0), True)
+        return Routing(
+            self.keys_by_text.in_buckets(texts),
+            self.queries_by_text.in_buckets(texts),
+            by_image and by_image.in_buckets(by_image.groups),
+            mask,
+            self.causal,
+            None if self.queries is None else filled_up(self.queries),
+        )
+
+    def beside(self, tokens: Tensor) -> "Routing":
+        """From the host to their device, in the form that a layer takes."""
+        by_text, device = self.keys_by_text.to(tokens.device), tokens.device
+        return Routing(
+            by_text,
+            by_text if self.queries is None else self.queries_by_text.to(device),
+            self.queries_by_image and self.queries_by_image.to(device),
+            None if self.mask is None else key_bias(self.mask, tokens),
+            self.causal,
+            None if self.queries is None else upload(self.queries, device),
         )
 
 
@@ -93,9 +138,7 @@ class Prefixes:
     token_of_cell: Tensor  # (texts, length), for the texts as they were given
 
     @classmethod
-    def of(
-        cls, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, images: int, device: torch.device
-    ) -> "Prefixes":
+    def of(cls, input_ids: Tensor, mask: Tensor, image_of_text: Tensor, images: int) -> "Prefixes":
         """For right-padded texts. A causal token never looks as far as the padding, so needs no mask."""
         table = torch.cat([image_of_text[:, None], input_ids.where(mask, -1)], 1)
         # Sorted, so that like beginnings are adjacent.
@@ -106,6 +149,6 @@ class Prefixes:
         # Tokens are numbered row by row, so a shared cell's is the highest one above it.
         token_of_cell = ((is_new.flatten().cumsum(0).view_as(ids) - 1) * is_new).cummax(0).values
         cell_of_token = is_new.flatten().nonzero().squeeze(1)
-        by_text = Grid(len(rows), token_of_cell.flatten(), cell_of_token).to(device)
-        by_image = Grid.by(rows[cell_of_token // ids.shape[1], 0], images).to(device)
+        by_text = Grid(len(rows), token_of_cell.flatten(), cell_of_token)
+        by_image = Grid.by(rows[cell_of_token // ids.shape[1], 0], images)
         return cls(ids, is_new, Routing(by_text, by_text, by_image, causal=True), token_of_cell[row_of_text])

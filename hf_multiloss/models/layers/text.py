@@ -1,7 +1,7 @@
 """BLIP's text encoder and decoder, under the stock weight names."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
@@ -15,7 +15,7 @@ from hf_multiloss.common.transfers import on_host, rows_of, upload
 from hf_multiloss.data.lengths import length_fault
 from hf_multiloss.models.layers.attention import for_many_looks
 from hf_multiloss.models.layers.linear import Linear
-from hf_multiloss.models.layers.packing import Grid, Prefixes, Routing
+from hf_multiloss.models.layers.packing import Grid, Prefixes, Routing, filled_up
 from hf_multiloss.models.layers.text_layer import Attention, KeysAndValues, Seen, TextLayer
 
 
@@ -45,10 +45,6 @@ class TextEmbeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-    @property
-    def device(self) -> torch.device:
-        return self.LayerNorm.weight.device
-
     def forward(self, input_ids: Tensor, mask: Tensor | None = None, start: int = 0) -> Tensor:
         """(texts, length) ids to packed tokens."""
         end = start + input_ids.shape[1]
@@ -56,12 +52,16 @@ class TextEmbeddings(nn.Module):
             raise InputError(f"Too long: {fault}")
         positions = torch.arange(start, end, device=input_ids.device).expand_as(input_ids)
         both = torch.stack([input_ids, positions])
-        ids, positions = upload(both.flatten(1) if mask is None else both[:, mask], self.device)
+        ids, positions = upload(
+            both.flatten(1) if mask is None else both[:, mask], self.LayerNorm.weight.device
+        )
         return self.dropout(self.LayerNorm(self.word_embeddings(ids) + self.position_embeddings(positions)))
 
 
 class TextTower(nn.Module):
     """Called, it is the encoder. The decoder runs the same layers causally."""
+
+    pads_to_buckets = False  # in training
 
     def __init__(self, config: BlipTextConfig) -> None:
         super().__init__()
@@ -93,14 +93,24 @@ class TextTower(nn.Module):
         """(texts, width): the last state of each text's first token. Or those of all tokens, packed."""
         count = _count(images) if images else 0
         mask, image_of_text = on_host(mask), None if image_of_text is None else on_host(image_of_text)
-        tokens = self.embeddings(on_host(input_ids), mask)
-        routing = Routing.of(mask, image_of_text, count, tokens)
-        layers = self.layers
-        for index, layer in enumerate(layers):
-            if index == len(layers) - 1 and not all_tokens:
-                routing = routing.first_tokens_only(mask, image_of_text, count)
-            tokens = layer(tokens, routing, images[index] if images else None)
-        return tokens
+        tokens, routing = self.embeddings(on_host(input_ids), mask), Routing.of(mask, image_of_text, count)
+        layers = list(zip(self.layers, images or [None] * len(self.layers), strict=True))
+        if all_tokens:
+            return self.run(layers, tokens, routing)
+        tokens = self.run(layers[:-1], tokens, routing)
+        return self.run(layers[-1:], tokens, routing.first_tokens_only(mask, image_of_text, count))
+
+    def run(
+        self, layers: Iterable[tuple[TextLayer, Seen | None]], tokens: Tensor, routing: Routing
+    ) -> Tensor:
+        """Each layer with what it looks at. `routing` is on the host."""
+        count = len(tokens if routing.queries is None else routing.queries)
+        if pads := self.pads_to_buckets and self.training:
+            tokens, routing = filled_up(tokens), routing.in_buckets()
+        routing = routing.beside(tokens)
+        for layer, image in layers:
+            tokens = layer(tokens, routing, image)
+        return tokens[:count] if pads else tokens
 
 
 class VocabularyHead(nn.Module):
@@ -129,7 +139,7 @@ class TextDecoder(nn.Module):
 
     def look_at_texts(self, tokens: Tensor, mask: Tensor) -> list[Seen]:
         """From the encoder's packed states of right-padded texts."""
-        texts = Routing.of(on_host(mask), None, 0, tokens)
+        texts = Routing.of(on_host(mask), None, 0).beside(tokens)
         attentions = (layer.crossattention for layer in self.bert.layers)
         return [(one.keys_and_values(tokens, texts.keys_by_text), texts.mask) for one in attentions]
 
@@ -143,10 +153,9 @@ class TextDecoder(nn.Module):
     ) -> Tensor:
         """(tokens, vocabulary): logits after each real token, but the first `skip` of every text."""
         input_ids, mask, image_of_text = map(on_host, (input_ids, mask, image_of_text))
-        prefixes = Prefixes.of(input_ids, mask, image_of_text, _count(images), self.bert.embeddings.device)
+        prefixes = Prefixes.of(input_ids, mask, image_of_text, _count(images))
         tokens = self.bert.embeddings(prefixes.input_ids, prefixes.mask)
-        for layer, image in zip(self.bert.layers, images, strict=True):
-            tokens = layer(tokens, prefixes.routing, image)
+        tokens = self.bert.run(zip(self.bert.layers, images, strict=True), tokens, prefixes.routing)
         needed, copies = prefixes.token_of_cell[:, skip:][mask[:, skip:]].unique(return_inverse=True)
         return rows_of(self.cls["predictions"](rows_of(tokens, needed)), copies)
 

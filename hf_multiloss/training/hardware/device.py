@@ -15,8 +15,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.precision import HALF_TYPES, best_precision
+from hf_multiloss.models.layers.text import TextTower
 
 MOST_GRAPHS = 32  # a step calls layers in six ways, and a first pass in three more
+WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 GIB = 2**30
 
@@ -104,3 +106,5 @@ def compile_layers(model: nn.Module, **options: Any) -> None:
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.compile(dynamic=True, **options)
+        elif isinstance(module, TextTower):
+            module.pads_to_buckets = options.get("mode") in WITH_CUDA_GRAPHS
