@@ -85,3 +85,12 @@ def test_help_answers_without_torch():
 )
 def test_captions_are_joined_as_people_write_them(split, written):
     assert join_words(split) == written
+
+
+def test_bf16_is_offered_on_a_cpu_and_changes_scores_only_a_little(saved, images, tmp_path, capsys):
+    images[0].save(photo := tmp_path / "photo.png")
+    found = []
+    for flags in ([], ["--fp32"], ["--bf16"]):
+        main(["predict", str(saved), str(photo), "--format=jsonl", "--device=cpu", *flags])
+        found.append(json.loads(capsys.readouterr().out)["score"])
+    assert found[0] == found[1] != found[2] == pytest.approx(found[0], rel=0.05)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +95,7 @@ class TextTower(nn.Module):
         count = _count(images) if images else 0
         mask, image_of_text = on_host(mask), None if image_of_text is None else on_host(image_of_text)
         tokens, routing = self.embeddings(on_host(input_ids), mask), Routing.of(mask, image_of_text, count)
-        layers = list(zip(self.layers, images or [None] * len(self.layers), strict=True))
+        layers = list(zip_longest(self.layers, images or ()))
         if all_tokens:
             return self.run(layers, tokens, routing)
         tokens = self.run(layers[:-1], tokens, routing)
