@@ -112,7 +112,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _check(options: argparse.Namespace) -> None:
-    from hf_multiloss.data.check import check, collecting_notices, probe_images
+    from hf_multiloss.data.check import check, collecting_notices, probe_images, samples_of
     from hf_multiloss.data.load import read_source
 
     with collecting_notices() as notices:
@@ -126,7 +126,14 @@ def _check(options: argparse.Namespace) -> None:
         notices.append("Words were counted, not tokens. --model gives exact lengths and the unknown tokens.")
     findings = check(reading.data, probe_images(reading.data), limits)
     problems = reading.problems + findings.problems
-    sections = {"Usable": findings.summary, "Notices": findings.notices + notices, "Problems": problems}
+    sections = {
+        "Read as": reading.layouts,
+        "Samples": list(samples_of(reading.data)),
+        "Usable": findings.summary,
+        "Repeats": findings.repeats,
+        "Notices": findings.notices + notices,
+        "Problems": problems,
+    }
     print(
         "\n".join(f"{title}:\n{listing(lines, None)}" for title, lines in sections.items() if lines),
         flush=True,

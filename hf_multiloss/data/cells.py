@@ -5,7 +5,9 @@ import json
 import re
 import reprlib
 import unicodedata
-from collections.abc import Sequence
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 MAX_TEXT_LENGTH = 20_000
 
@@ -48,14 +50,30 @@ def as_category(value: object) -> str:
     return "" if fault_of(value, "value") else " ".join(unicodedata.normalize("NFC", str(value)).split())
 
 
+def one_spelling(labels: Iterable[str]) -> dict[str, str]:
+    """The commonest spelling for each label that differs from it only in case. "A" and "a" stay two."""
+    counts, usual = Counter(labels), dict[str, str]()
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        usual.setdefault(label.casefold(), label)
+    changed = {one: usual[one.casefold()] for one in counts if len(one) > 1 and one != usual[one.casefold()]}
+    if changed:
+        rare, common = min(changed.items())
+        warnings.warn(f'Labels that differ only in case are one class: "{rare}" is "{common}".', stacklevel=2)
+    return changed
+
+
 def captions_in(cell: object) -> Sequence[object]:
     """Only quoted items make a list of captions: "[1]" may be a caption."""
     return _items_in(cell, _QUOTED)
 
 
-def answers_in(cell: object) -> list[object]:
-    """Each answer may be wrapped as `{"answer": ...}`, and so may the whole list."""
-    return [_unwrap(item) for item in _items_in(_unwrap(cell), f"{_QUOTED}|{_NUMBER}|{_OBJECT}")]
+def answers_in(cell: object, are_several: bool = True) -> list[object]:
+    """Each answer may be wrapped as `{"answer": ...}`, and so may the whole list.
+
+    The text "[4, 9]" is one answer, unless the table says that its cells `are_several`.
+    """
+    item = f"{_QUOTED}|{_OBJECT}" + f"|{_NUMBER}" * are_several
+    return [_unwrap(one) for one in _items_in(_unwrap(cell), item)]
 
 
 def objects_in(cell: object) -> Sequence[object]:

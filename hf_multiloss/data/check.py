@@ -1,5 +1,6 @@
 """Finds what would stop or spoil a run, before any model is loaded."""
 
+import json
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from hf_multiloss.tasks import TextKind
 
 THREADS = 8
 AT_ONCE = 256
+TEXTS_SHOWN = 2
 
 
 class Probe(NamedTuple):
@@ -34,6 +36,7 @@ class Probe(NamedTuple):
 class Findings:
     data: dict[str, Dataset] = field(default_factory=dict)  # Less all that has a problem.
     summary: list[str] = field(default_factory=list)
+    repeats: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     bad_images: int = 0
@@ -83,6 +86,23 @@ def check(
     return findings
 
 
+def samples_of(data: Mapping[str, Dataset]) -> Iterator[str]:
+    """The first, middle and last record of the first split, so that a wrong reading is seen at once."""
+    for records in islice(data.values(), 1):
+        for index in dict.fromkeys([0, len(records) // 2, len(records) - 1]):
+            record = without(records, ["image"])[index]
+            texts = list(map(_shown, record.get("captions", ())))
+            for one in record.get("questions", ()):
+                texts.append(f"{_shown(one['question'])} -> {_shown(one['answers'][0])}")
+            more = f" and {len(texts) - TEXTS_SHOWN:,} more" * (len(texts) > TEXTS_SHOWN)
+            label = f" (label {_shown(record['label'])})" if record.get("label") else ""
+            yield f"{record['image_id']}: {', '.join(texts[:TEXTS_SHOWN])}{more}{label}"
+
+
+def _shown(text: str) -> str:
+    return json.dumps(text if len(text) <= 80 else f"{text[:77]}...", ensure_ascii=False)
+
+
 @contextmanager
 def collecting_notices() -> Iterator[list[str]]:
     """Fills the list, on leaving, with the warnings given inside, to be shown with the findings."""
@@ -112,6 +132,7 @@ def _check_split(
 ) -> Dataset:
     kept, counts = [], Counter[str]()
     shortened: dict[int, Any] = {}
+    captions = Counter[str]()
     rows = enumerate(each_row(without(records, ["image"])))
     for chunk in batches_of(rows, AT_ONCE):
         entries = (entry for _, row in chunk for kind in kinds for entry in entries_of(row, kind))
@@ -128,10 +149,16 @@ def _check_split(
             elif all(sound.values()):
                 kept.append(index)
                 counts.update({kind: len(sound[kind]) for kind in kinds})
+                captions.update(sound.get("captions", ()))
                 if any(len(sound[kind]) < len(row[kind]) for kind in kinds):
                     shortened[index] = sound
     totals = [counted(len(kept), "image"), *(counted(counts[kind], kind[:-1]) for kind in kinds)]
     findings.summary.append(f"{split}: {', '.join(totals)}")
+    if repeats := captions.total() - len(captions):
+        [(text, times)] = captions.most_common(1)
+        findings.repeats.append(
+            f"{split}: {repeats:,} of the captions repeat another. {_shown(text)} stands {times:,} times."
+        )
     records = without_places(records)
     if shortened:
         rows = enumerate(each_row(records.select_columns(kinds)))

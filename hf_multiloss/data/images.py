@@ -21,8 +21,12 @@ ImageSource = str | os.PathLike[str] | Image.Image | dict[str, Any]
 MAX_PIXELS = 150_000_000
 LARGE = 25_000_000  # pixels, of four bytes each
 LARGEST_FACTOR = 32
-IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg"),
+    *(".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
 
+_READING_ERRORS = OSError, ValueError, SyntaxError, EOFError, MemoryError, Image.DecompressionBombError
 _TURN_FOR_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,14 +52,14 @@ def open_image(source: ImageSource, least_side: int | None = None) -> Image.Imag
     try:
         if isinstance(source, Image.Image):
             return _as_shown(source)
-        with Image.open(_file_of(source)) as image:
+        with _opened(source) as image:
             _refuse_huge(image)
             if least_side:
                 image.draft(None, (least_side, least_side))
             if least_side and image.width * image.height > LARGE:
                 return _thread_for_large_images(os.getpid()).submit(_shrunk, image, least_side).result()
             return _as_shown(image)
-    except (OSError, ValueError, SyntaxError, EOFError, MemoryError, Image.DecompressionBombError) as error:
+    except _READING_ERRORS as error:
         raise InputError(f"{_name_of(source)}: {_explain(error)}") from error
 
 
@@ -90,6 +94,16 @@ def _images_under(top: Path) -> list[Path]:
             "Give another folder, or the files themselves."
         )
     return images
+
+
+def _opened(source: str | os.PathLike[str] | dict[str, Any]) -> Image.Image:
+    try:
+        return Image.open(_file_of(source))
+    except UnidentifiedImageError:  # the HEIC codecs are loaded only for those who need them
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+        return Image.open(_file_of(source))
 
 
 def _file_of(source: str | os.PathLike[str] | dict[str, Any]) -> Path | io.BytesIO:

@@ -15,7 +15,7 @@ from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.folders import user_path
 from hf_multiloss.data.arrow import each_row, with_columns
 from hf_multiloss.data.bad_records import describe
-from hf_multiloss.data.cells import as_category, as_text
+from hf_multiloss.data.cells import as_category, as_text, one_spelling
 from hf_multiloss.data.formats.tables import read_table
 from hf_multiloss.data.layouts.columns import NAMES, columns_like, header_score, only_column
 from hf_multiloss.data.options import DataOptions
@@ -38,7 +38,10 @@ def add_labels(data: Mapping[str, Dataset], file: str | os.PathLike[str]) -> dic
     path = user_path(file)
     images_of = {split: _images(records) for split, records in data.items()}
     images = list(dict.fromkeys(image for images in images_of.values() for image in images))
-    rows_of, problems = _match(list(_read_labels(path)), images, path.parent.resolve())
+    rows = list(_read_labels(path))
+    spelling = one_spelling(str(row.label) for row in rows)
+    rows = [row._replace(label=spelling.get(str(row.label), row.label)) for row in rows]
+    rows_of, problems = _match(rows, images, path.parent.resolve())
     label_of = {}
     for image in images:
         places = {row.label: row.place for row in rows_of.get(image, [])}

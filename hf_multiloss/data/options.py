@@ -14,10 +14,19 @@ class DataOptions:
     label_column: str | None = flag(None, "The column of classes.")
     extra_columns: str | None = flag(None, "More columns for the records to keep, for a loss of your own.")
     image_folder: str | None = flag(None, "The folder that the image names start from.")
+    train_split: str | None = flag(None, "The split to train on, if it is not called train.")
+    validation_split: str | None = flag(None, "The split to validate on.")
+    test_split: str | None = flag(None, "The split to test on.")
     dataset_config_name: str | None = flag(None, "Which configuration of a Hub dataset to load.")
 
     def column_for(self, role: str) -> str | None:
         return getattr(self, f"{role}_column", None)
+
+    @property
+    def chosen_splits(self) -> dict[str, str]:
+        """The source's name for each of our splits that an option fills."""
+        given = {"train": self.train_split, "validation": self.validation_split, "test": self.test_split}
+        return {ours: theirs for ours, theirs in given.items() if theirs is not None}
 
 
 def options_in(flags: object) -> DataOptions:

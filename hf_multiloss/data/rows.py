@@ -1,18 +1,20 @@
 """What every layout is read into, and how rows become one record per image."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.cells import as_category, as_text, fault_of
+from hf_multiloss.data.cells import as_category, as_text, fault_of, one_spelling
 from hf_multiloss.data.records import tally
-from hf_multiloss.data.splits import split_called
+from hf_multiloss.data.splits import split_for
 
 FAULT = "__fault__"  # The cell in which a reader says why it could not take a row apart.
 # Beside a record's texts, the place of each. Only the check sees them.
 PLACES = {"captions": "caption_places", "questions": "question_places"}
+NO_CAPTION_FILE = "no caption file"
 
 
 class NotAnnotationsError(InputError):
@@ -23,8 +25,12 @@ class NoColumnError(NotAnnotationsError):
     """A table that lacks a column."""
 
 
-class NoAnswersError(NoColumnError):
-    """Questions without answers, as benchmarks publish their test sets."""
+class NoTextsError(NoColumnError):
+    """Images without captions, as benchmarks publish their test sets."""
+
+
+class NoAnswersError(NoTextsError):
+    """The same for questions without answers."""
 
 
 class StatedQuestion(NamedTuple):
@@ -80,14 +86,20 @@ class Row(NamedTuple):
         if self.fault:
             return [self.fault]
         faults = []
-        if self.split is not None and split_called(self.split) is None:
-            faults.append(f'the split "{self.split}" is not train, validation or test')
+        if self.split is not None and (fault := fault_of(self.split, "split")):
+            faults.append(fault)
         if self.captions is not None:
             faults += [fault for text in self.captions or [None] if (fault := fault_of(text, "caption"))]
         if self.questions is not None:
             faults += [fault for one in self.questions for fault in one.faults()]
             faults += ["empty question"] * (not self.questions)
         return [f'{fault} for "{self.image}"' if self.image else fault for fault in faults]
+
+    def is_blank(self) -> bool:
+        """Whether it was read, and has no caption or answer at all."""
+        answers = (answer for question in self.questions or () for answer in question.answers)
+        was_read = self.fault is None or self.fault.startswith(NO_CAPTION_FILE)
+        return was_read and not any(map(as_text, [*(self.captions or ()), *answers]))
 
     def texts(self) -> dict[str, list[Any]]:
         """The texts of a row without faults, as a record holds them."""
@@ -106,16 +118,20 @@ class RowMerger:
         self._texts: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
         self._labels: dict[str, set[str]] = defaultdict(set)
         self._bad_images: set[tuple[str, str]] = set()
+        self._blank_tests: list[tuple[Row, list[str], str | None]] = []
         self.problems: list[str] = []
         self.bad_rows = 0
 
     def add(self, row: Row, image: str, default_split: str, image_fault: str | None = None) -> None:
         """Files the row's texts under `image`, which is equal for equal images."""
-        faults = row.faults()
+        faults, split = row.faults(), split_for(row.split) if row.split else default_split
         if faults or image_fault:
-            self._report(row, faults, None if row.fault else image_fault)
+            report = row, faults, None if row.fault else image_fault
+            if split == "test" and row.is_blank():
+                self._blank_tests.append(report)
+            else:
+                self._report(*report)
             return
-        split = (row.split and split_called(row.split)) or default_split
         record = self._texts[split].setdefault(image, {})
         for kind, texts in row.texts().items():
             record.setdefault(kind, []).extend(texts)
@@ -129,15 +145,26 @@ class RowMerger:
 
     def texts_by_split(self, source: object) -> dict[str, dict[str, dict[str, Any]]]:
         """Returns split -> image -> its texts, their places and its label."""
+        if self._blank_tests and "test" not in self._texts and self._texts:
+            warnings.warn(f"{source}: the test split has no texts, and is not used.", stacklevel=2)
+        else:
+            for report in self._blank_tests:
+                self._report(*report)
         if not self._texts and not self.problems:
             raise InputError(f"{source}: no rows. Add one for each image, with its name and its text.")
         if self._labels:
+            spelling = one_spelling(label for labels in self._labels.values() for label in labels)
             for images in self._texts.values():
                 for image, texts in images.items():
                     # Left empty and not reported: only a task that uses labels should stop for them.
-                    labels = self._labels[image] - {""}
+                    labels = {spelling.get(label, label) for label in self._labels[image]} - {""}
                     texts["label"] = labels.pop() if len(labels) == 1 else ""
         return self._texts
+
+    def refuse_all(self, rows: int, problem: str) -> None:
+        """For rows that all have the same fault."""
+        self.problems.append(problem)
+        self.bad_rows += rows
 
     def _report(self, row: Row, faults: list[str], image_fault: str | None) -> None:
         # A missing file is one problem, however many rows name it.

@@ -23,7 +23,7 @@ MAX_HELD_OUT = 1000
 
 SPLITS = {
     "train": ("train", "training", "trainset", "restval"),
-    "validation": ("validation", "val", "valid", "valset", "dev"),
+    "validation": ("validation", "val", "valid", "validate", "valset", "dev"),
     "test": ("test", "testing", "testset", "eval", "evaluation"),
 }
 _SPLIT_OF_WORD = {word: split for split, words in SPLITS.items() for word in words}
@@ -38,6 +38,11 @@ def split_mentioned(name: str) -> str | None:
     """The one split that a longer name mentions: `validation` for "captions_val2017.json"."""
     splits = {split_called(word) for word in re.findall("[a-z]+", name.lower())} - {None}
     return splits.pop() if len(splits) == 1 else None
+
+
+def split_for(name: str) -> str:
+    """One of ours, or else the name itself."""
+    return split_called(name) or name.strip().lower()
 
 
 def lot_of(record: Record) -> float:

@@ -163,7 +163,7 @@ def _require_splits(source: object, data: dict[str, Any], wanted: dict[str, Any]
         if split not in data and split != "validation":
             raise InputError(
                 f'"{source}" has no {split} split, only {", ".join(data)}. '
-                f'Add one, or rename a file or folder so that it says "{split}".'
+                f'Choose one with --{split}_split, or rename a file or folder so that it says "{split}".'
             )
 
 

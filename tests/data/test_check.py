@@ -138,3 +138,18 @@ def test_help_does_not_wait_for_torch():
     shown = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     assert "--caption_column" in shown
     assert shown.endswith("False\n")
+
+
+def test_the_check_shows_what_it_understood(make, capsys):
+    main(["check", str(make({**IMAGES, "m.csv": SOUND + "3.png,a dog,train"}, ""))])
+
+    shown = capsys.readouterr().out
+    assert 'm.csv: a table with image: "image"; caption: "text"; split: "split"' in shown
+    assert '0.png: "a dog", "a cat"\n  1.png: "a"\n  3.png: "a dog"' in shown
+    assert 'train: 1 of the captions repeat another. "a dog" stands 2 times.' in shown
+
+
+def test_it_says_once_that_the_images_are_elsewhere(make, capsys):
+    with pytest.raises(SystemExit, match="has 1 problem"):
+        main(["check", str(make({"m.csv": SOUND}, ""))])
+    assert 'none of its 3 images, such as "0.png"' in capsys.readouterr().out

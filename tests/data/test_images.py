@@ -209,3 +209,17 @@ def test_a_missing_path_or_a_folder_without_images_is_refused(tmp_path):
         find_images([tmp_path / "gone"])
     with pytest.raises(InputError, match="no images in this folder"):
         find_images([tmp_path])
+
+
+def test_a_phones_heic_photograph_is_found_and_turned_upright_once(tmp_path):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    stored, exif = Image.new("RGB", (64, 32), "red"), Image.Exif()
+    stored.paste("blue", (32, 0, 64, 32))
+    exif[0x0112] = 6  # a quarter turn clockwise, which brings the left side to the top
+    pillow_heif.from_pillow(stored).save(tmp_path / "IMG_1.HEIC", exif=exif.tobytes(), quality=95)
+
+    [file] = find_images([tmp_path])
+    shown = open_image(file, least_side=8)
+
+    assert shown.size == (32, 64)
+    assert shown.getpixel((16, 8)) == pytest.approx((255, 0, 0), abs=12)

@@ -358,7 +358,7 @@ MISTAKES = [
     ("m.tsv", 'image\ttext\na.jpg\t"Stop sign\nb.jpg\ta ruler of 12"', "row 2: a quote opens a text"),
     ("m.csv", HEADER + "a.jpg,[]", "row 2: empty caption"),
     ("m.csv", HEADER + "a dog " * 100 + ",a.jpg", "row 2: no file"),
-    ("m.csv", "image,text,split\na.jpg,x,spare", 'row 2: the split "spare"'),
+    ("m.csv", "image,text,split\na.jpg,x,", "row 2: empty split"),
     ("m.jsonl", '{"image": "a.jpg", "text": "x"}\n\n{"image": ', "row 3, column 11: not valid JSON"),
     ("m.jsonl", '["a.jpg", "x"]', "row 1: not a JSON object"),
     ("m.jsonl", '{"image": "a.jpg", "text": NaN}', "row 1: empty caption"),

@@ -41,7 +41,7 @@ def read_table(file: Path, score: HeaderScore) -> Table:
 def json_table(file: Path, document: object) -> Table:
     if not isinstance(document, list) or not any(isinstance(entry, dict) for entry in document):
         raise NotAnnotationsError(f"{file}: not a list of JSON objects. Write one {{...}} for each row.")
-    return _table_of((f"{file}, entry [{index}]", as_cells(entry)) for index, entry in enumerate(document))
+    return table_of((f"{file}, entry [{index}]", as_cells(entry)) for index, entry in enumerate(document))
 
 
 def _delimited_table(file: Path, score: HeaderScore) -> Table:
@@ -50,14 +50,14 @@ def _delimited_table(file: Path, score: HeaderScore) -> Table:
 
 
 def json_lines_table(file: Path) -> Table:
-    table = _table_of(read_json_lines(file))
+    table = table_of(read_json_lines(file))
     if not table.names:
         place, cells = next(iter(table.rows))
         raise InputError(f"{place}: {cells.get(FAULT, 'an empty object')}. Write one {{...}} on each line.")
     return table
 
 
-def _table_of(objects: Iterable[tuple[str, dict[str, Any]]]) -> Table:
+def table_of(objects: Iterable[tuple[str, dict[str, Any]]]) -> Table:
     rows = list(objects)
     return Table(list(dict.fromkeys(name for _, cells in rows for name in cells if name != FAULT)), rows)
 
@@ -137,7 +137,7 @@ def _as_shown(value: object) -> str:
 TABLE_READERS: dict[str, Callable[[Path, HeaderScore], Table]] = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), _delimited_table),
     ".json": lambda file, _: json_table(file, read_json(file)),
-    **dict.fromkeys((".jsonl", ".ndjson"), lambda file, _: json_lines_table(file)),
+    **dict.fromkeys((".jsonl", ".jsonlines", ".ndjson"), lambda file, _: json_lines_table(file)),
     ".parquet": lambda file, _: _parquet_table(file),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _workbook_table),
 }

@@ -1,5 +1,6 @@
 """COCO's caption files, and Karpathy's splits of COCO and Flickr."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,12 +32,16 @@ def coco_rows(file: Path, document: dict[str, Any]) -> Iterator[Row]:
         key, name = as_text(image.get("id")), as_text(image.get("file_name"))
         if images.setdefault(key, Row(place, name, [])).image != name:
             raise InputError(f'{place}: "{name}" and "{images[key].image}" have one id. Give each its own.')
-    captioned = set()
+    captioned, rejected = set(), 0
     for place, annotation in json_entries(file, document, "annotations"):
         key = as_text(annotation.get("image_id"))
         captioned.add(key)
-        if key in images:
+        if annotation.get("is_rejected") is True or annotation.get("is_precanned") is True:  # VizWiz's marks
+            rejected += 1
+        elif key in images:
             yield Row(place, images[key].image, [annotation.get("caption")])
         else:
             yield Row(f'{place}, whose image_id "{key}" is not in "images"', "", [annotation.get("caption")])
+    if rejected:
+        warnings.warn(f"{file}: left out {rejected:,} caption(s) marked rejected or precanned.", stacklevel=2)
     yield from (row for key, row in images.items() if key not in captioned)

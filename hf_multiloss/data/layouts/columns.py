@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.cells import answers_in, as_category, as_text, captions_in, objects_in, weights_in
+from hf_multiloss.data.images import IMAGE_SUFFIXES
+from hf_multiloss.data.layouts.conversations import questions_in
 from hf_multiloss.data.options import DataOptions
-from hf_multiloss.data.rows import FAULT, NoAnswersError, NoColumnError, Row, StatedQuestion
+from hf_multiloss.data.rows import FAULT, NoAnswersError, NoColumnError, NoTextsError, Row, StatedQuestion
 
 # Names without case, spaces or punctuation. A later pattern counts only where no earlier one matches.
 NAMES = {
@@ -29,6 +32,14 @@ NAMES = {
     "concepts": ("concepts?",),
     "split": ("split",),
 }
+# These count only in a table that cannot be read without them.
+RARER_NAMES = {
+    "image": ("(image|img|photo)(s|paths|files|names)|pictures?", "(image|img|photo)id"),
+    "caption": ("captionstr|captiontext|caps?", "report"),
+    "question": ("query|questiontext",),
+    "answer": ("answertext",),
+    "conversation": ("conversations?|messages",),
+}
 _MAY_BE_SEVERAL = ("caption", "answer")
 
 
@@ -38,12 +49,28 @@ class Columns(NamedTuple):
     answers: list[str]  # With a question column but none of these, its cells hold whole questions.
     others: dict[str, str]  # By their role in `NAMES`.
     extras: list[str]
+    has_printed_lists: bool = False  # Whether every answer cell is one.
 
     @property
     def names(self) -> list[str]:
         return list(
             dict.fromkeys([self.image, *self.captions, *self.answers, *self.others.values(), *self.extras])
         )
+
+    def __str__(self) -> str:
+        roles = {"image": [self.image], "caption": self.captions, "answer": self.answers}
+        roles |= {role: [column] for role, column in self.others.items()}
+        return "; ".join(f"{role}: {_quoted(columns)}" for role, columns in roles.items() if columns)
+
+    def read_each(self, place: str, cells: Mapping[str, Any]) -> list[Row]:
+        """A row for each of the image files that the cells name."""
+        row = self.read(place, cells)
+        if not row.image.startswith("["):
+            return [row]
+        names = list(map(as_text, captions_in(cells.get(self.image)))) or [""]
+        if names[1:] and row.questions is not None:
+            return [row._replace(image="", fault="a question about several images")]
+        return [row._replace(image=name) for name in names]
 
     def read(self, place: str, cells: Mapping[str, Any]) -> Row:
         others = {role: cells.get(column) for role, column in self.others.items()}
@@ -55,7 +82,7 @@ class Columns(NamedTuple):
             if self.captions
             else None,
             as_text(others["split"]) if "split" in others else None,
-            self._questions(cells, others) if "question" in others else None,
+            self._questions(cells, others) if "question" in others or "conversation" in others else None,
             as_category(others["label"]) if "label" in others else None,
             cells.get(FAULT),
             _concepts_in(others["concepts"]) if "concepts" in others else None,
@@ -63,22 +90,49 @@ class Columns(NamedTuple):
         )
 
     def _questions(self, cells: Mapping[str, Any], others: Mapping[str, Any]) -> list[StatedQuestion]:
+        if "conversation" in others:
+            return questions_in(others["conversation"])
         if not self.answers:
             return list(map(_whole_question, objects_in(others["question"])))
-        answers = [answer for cell in _filled(cells, self.answers) for answer in answers_in(cell)]
+        are_several = self.has_printed_lists or "weights" in others or self.answers[0].lower().endswith("s")
+        answers = [one for cell in _filled(cells, self.answers) for one in answers_in(cell, are_several)]
         weights = weights_in(others.get("weights"))
         return [StatedQuestion(others["question"], answers, weights, others.get("answer_type"))]
 
 
 def find_columns(
-    source: object, names: Sequence[str], options: DataOptions, images: Sequence[str] = ()
+    source: object,
+    names: Sequence[str],
+    options: DataOptions,
+    images: Sequence[str] = (),
+    first: Mapping[str, Any] | None = None,
 ) -> Columns:
-    """Picks the columns by their names. `images` are columns already known to hold images."""
+    """Picks the columns by their usual names, and failing that by rarer ones and by the `first` row.
+
+    `images` are columns already known to hold images.
+    """
+    try:
+        return usual_columns(source, names, options, images, first)
+    except NoColumnError:
+        return usual_columns(source, names, options, images, first, with_rarer=True)
+
+
+def usual_columns(
+    source: object,
+    names: Sequence[str],
+    options: DataOptions,
+    images: Sequence[str] = (),
+    first: Mapping[str, Any] | None = None,
+    with_rarer: bool = False,
+) -> Columns:
     named = {role: _named(source, role, names, options) for role in NAMES}
     free = [name for name in names if not any(name in columns for columns in named.values())]
     found = {role: named[role] or columns_like(patterns, free) for role, patterns in NAMES.items()}
+    if with_rarer:
+        _add_rarer(found, free, first or {})
     among_images = [name for name in found["image"] if name in images] or images
-    image = only_column(source, "image", named["image"] or among_images or found["image"], names)
+    candidates = named["image"] or among_images or _fullest_name(found["image"], first or {})
+    image = only_column(source, "image", candidates, names)
 
     def several(role: str, columns: list[str]) -> list[str]:
         return (
@@ -88,7 +142,9 @@ def find_columns(
     captions, answers, others, optional = found["caption"], [], {}, ["split", "concepts"]
     asked = [found["question"], found["answer"]]
     are_whole = not found["answer"] and list(map(plain_name, found["question"])) == ["questions"]
-    if all(asked) or are_whole or named["question"] or named["answer"] or (any(asked) and not captions):
+    if found.get("conversation") and not (captions or any(asked)):
+        others = {"conversation": only_column(source, "conversation", found["conversation"], names, False)}
+    elif all(asked) or are_whole or named["question"] or named["answer"] or (any(asked) and not captions):
         others = {"question": only_column(source, "question", found["question"], names)}
         answers = [] if are_whole else several("answer", found["answer"])
         optional += ["weights", "answer_type"]
@@ -105,6 +161,24 @@ def find_columns(
     return Columns(image, captions, answers, others, extras)
 
 
+def _add_rarer(found: dict[str, list[str]], names: Sequence[str], first: Mapping[str, Any]) -> None:
+    files = [name for name in names if as_text(first.get(name)).lower().endswith(IMAGE_SUFFIXES)]
+    found["image"] = found["image"] or files
+    for role, patterns in RARER_NAMES.items():
+        is_wanted = role in ("image", "caption") or not found["caption"]
+        found[role] = found.get(role) or (columns_like(patterns, names) if is_wanted else [])
+    if found["question"] and not (found["answer"] or found["caption"]):
+        found["answer"] = found["label"]
+
+
+def _fullest_name(columns: list[str], first: Mapping[str, Any]) -> list[str]:
+    """Of an image's bare id and the path that ends with it, the path."""
+    values = {name: as_text(first.get(name)) for name in columns}
+    paths = [name for name in columns if values[name].lower().endswith(IMAGE_SUFFIXES)]
+    ids = {values[name] for name in columns if name not in paths}
+    return paths if len(paths) == 1 and ids == {PurePosixPath(values[paths[0]]).stem} else columns
+
+
 def only_column(
     source: object, role: str, found: Sequence[str], names: Sequence[str], flag: bool = True
 ) -> str:
@@ -112,7 +186,7 @@ def only_column(
     with_flag = f", or name it with --{role}_column" * flag
     if not found:
         usual = "file_name" if role == "image" else role
-        raise (NoAnswersError if role == "answer" else NoColumnError)(
+        raise {"answer": NoAnswersError, "caption": NoTextsError}.get(role, NoColumnError)(
             f'{source}: no {role} column among {_quoted(names)}. Call the {role} column "{usual}"{with_flag}.'
         )
     if len(found) > 1:

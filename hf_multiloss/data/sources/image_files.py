@@ -3,8 +3,10 @@
 import os
 import unicodedata
 from collections.abc import Iterable
+from functools import cache
 from itertools import takewhile
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from datasets import Dataset
 
@@ -14,9 +16,16 @@ from hf_multiloss.data.arrow import to_dataset
 from hf_multiloss.data.cells import LONE_SURROGATE
 from hf_multiloss.data.rows import RowMerger
 from hf_multiloss.data.sources.annotation_files import Annotations, is_annotation_folder
+from hf_multiloss.data.sources.image_index import ImageIndex
 from hf_multiloss.data.splits import SPLITS, split_called, split_mentioned
 
 NAMES_TRIED = 50
+
+
+class Located(NamedTuple):
+    folder: Path  # that the names start from
+    paths: dict[str, str]  # absolute, of each name that fits one file
+    unclear: dict[str, list[str]]  # of each that fits several
 
 
 def read_files(
@@ -26,10 +35,11 @@ def read_files(
     given = None if image_folder is None else user_path(image_folder).resolve()
     if given and not given.is_dir():
         raise InputError(f'--image_folder: no such folder "{image_folder}". Check the path.')
-    image_ids = {}
+    image_ids, index_of = {}, cache(ImageIndex)
     for annotations in found:
-        folder, paths = _locate_images(annotations, given)
-        _add_rows(merger, annotations, folder, paths)
+        tops = [given] if given else dict.fromkeys([annotations.home, root])
+        folder, paths, unclear = _locate(annotations, given, list(map(index_of, tops)))
+        _add_rows(merger, annotations, folder, paths, unclear)
         start = given if given and not given.is_relative_to(root) else root
         image_ids.update({path: _image_id(name, path, start) for name, path in paths.items()})
         annotations.rows.clear()  # They take as much memory as the records.
@@ -43,21 +53,34 @@ def read_files(
     }
 
 
-def _add_rows(merger: RowMerger, annotations: Annotations, folder: Path, paths: dict[str, str]) -> None:
-    inside = f"{folder}{os.sep}"
-    # Where no image at all is found, the rows are rarely at fault.
+def _add_rows(
+    merger: RowMerger,
+    annotations: Annotations,
+    folder: Path,
+    paths: dict[str, str],
+    unclear: dict[str, list[str]],
+) -> None:
+    inside, rows = f"{folder}{os.sep}", annotations.rows
     hint = "" if paths else " (--image_folder names another folder)"
+    # Where no image at all is found, the rows are rarely at fault.
+    names = set() if paths or unclear else {row.image for row in rows if row.image}
+    if len(names) > 1 and not all(row.is_blank() for row in rows):
+        absent = f'none of its {len(names):,} images, such as "{min(names):.300}", is under {inside}{hint}'
+        merger.refuse_all(len(rows), f"{annotations.file}: {absent}")
+        return
     splits = {path: annotations.split or _split_of_image(path, inside) for path in paths.values()}
     for row in annotations.rows:
         if (path := paths.get(row.image)) and LONE_SURROGATE.search(path):
             merger.add(row, "", "", f"the name {path!a} is not UTF-8. Rename the file or its folder")
         elif path:
             merger.add(row, path, splits[path])
+        elif files := unclear.get(row.image):
+            merger.add(row, "", "", f'"{row.image}" could be {files[0]} or {files[1]}. Give its path')
         else:
             fault = (
                 f'no file "{row.image:.300}" under {inside}{hint}' if row.image else "no image file is named"
             )
-            merger.add(row, "", "", fault)
+            merger.add(row, "", annotations.split or "", fault)
 
 
 def _split_of_image(path: str, inside: str) -> str:
@@ -74,14 +97,27 @@ def _image_id(name: str, path: str, root: Path) -> str:
     return path if relative.startswith("../") and Path(name).is_absolute() else relative
 
 
-def _locate_images(annotations: Annotations, given: Path | None) -> tuple[Path, dict[str, str]]:
-    """Returns the folder that the image names start from, and the absolute path of each that exists.
+def _locate(annotations: Annotations, given: Path | None, indexes: list[ImageIndex]) -> Located:
+    """One folder serves the whole file, so that a missing image is never replaced by a namesake elsewhere.
 
-    One folder serves the whole file, so a missing image is never replaced by a namesake elsewhere.
+    Only if none does, or every name fits exactly one file somewhere, are the names looked up one by one.
     """
-    names = portable_names(dict.fromkeys(row.image for row in annotations.rows if row.image))
-    folder = _image_folder(annotations, list(names.values()), given)
-    return folder, {name: path for name, portable in names.items() if (path := _find(folder, portable))}
+    stated = dict.fromkeys(row.image for row in annotations.rows if row.image)
+    names = portable_names(stated)
+    folder, *rivals = _image_folders(annotations, list(names.values()), given)
+    paths = {name: path for name, portable in names.items() if (path := _find(folder, portable))}
+    is_settled = paths and (len(paths) == len(names) or folder == indexes[0].top)
+    for index in () if is_settled and not rivals else indexes:
+        fits = index.find(stated, annotations.split)
+        unique = {name: files[0] for name, files in fits.items() if len(files) == 1}
+        if len(unique) == len(stated) or (fits and not paths):
+            return Located(index.top, unique, {name: files for name, files in fits.items() if files[1:]})
+    if rivals:
+        raise InputError(
+            f"{annotations.file}: its images could be those in any of:\n{listing([folder, *rivals])}\n"
+            "Name the one you mean with --image_folder."
+        )
+    return Located(folder, paths, {})
 
 
 def portable_names(names: Iterable[str]) -> dict[str, str]:
@@ -94,25 +130,19 @@ def portable_names(names: Iterable[str]) -> dict[str, str]:
     return portable
 
 
-def _image_folder(annotations: Annotations, names: list[str], given: Path | None) -> Path:
+def _image_folders(annotations: Annotations, names: list[str], given: Path | None) -> list[Path]:
+    """Those that hold the most of the names."""
     home = given or annotations.home
     tried = names[:: len(names) // NAMES_TRIED + 1]
     if _count_in(home, tried) > len(tried) / 2:
-        return home
+        return [home]
     top = home.parent if is_annotation_folder(home) and not given else home
     counts = {folder: _count_in(folder, tried) for folder in _folders_for(annotations.split, top)}
     most = max(counts.values(), default=0)
     if most == 0:
-        return home.parent if not given and _count_in(home.parent, tried) else top
+        return [home.parent if not given and _count_in(home.parent, tried) else top]
     best = [folder for folder, count in counts.items() if count == most]
-    if home in best:
-        return home
-    if len(best) > 1:
-        raise InputError(
-            f"{annotations.file}: its images could be those in any of:\n{listing(best)}\n"
-            "Name the one you mean with --image_folder."
-        )
-    return best[0]
+    return [home] if home in best else best
 
 
 def _folders_for(split: str | None, top: Path) -> list[Path]:

@@ -1,71 +1,144 @@
-"""Folders without an annotation file: a text file beside each image, or a folder for each class."""
+"""Folders without an annotation file: a text file for each image, or a folder for each class."""
 
+import re
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
-from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.errors import InputError, listing
 from hf_multiloss.common.folders import files_under
-from hf_multiloss.data.cells import as_category
-from hf_multiloss.data.formats.text import decode, read_bytes, text_lines
+from hf_multiloss.data.cells import as_category, one_spelling
+from hf_multiloss.data.formats.text import decode, first_lines, read_bytes, text_lines
 from hf_multiloss.data.images import IMAGE_SUFFIXES
-from hf_multiloss.data.rows import Row
-from hf_multiloss.data.sources.annotation_files import Annotations
+from hf_multiloss.data.layouts.detect import READERS
+from hf_multiloss.data.layouts.unnamed_texts import may_be_captions
+from hf_multiloss.data.rows import NO_CAPTION_FILE, Row
+from hf_multiloss.data.sources.annotation_files import ROWS_TRIED, Annotations, data_files
+from hf_multiloss.data.sources.image_index import ImageIndex
 from hf_multiloss.data.splits import split_called
 
 SIDECAR_SUFFIXES = (".txt", ".caption")
+COULD_HOLD_TEXTS = (
+    *READERS,
+    *(".arrow", ".bz2", ".caption", ".db", ".docx", ".feather", ".gz", ".h5", ".hdf5", ".json5", ".mat"),
+    *(".numbers", ".pickle", ".pkl", ".sqlite", ".xml", ".xmp", ".xz", ".yaml", ".yml", ".zip", ".zst"),
+)
+_NOTES = re.compile(
+    r"readme|licen[sc]e|copying|citation|changelog|thumbs\.db|dataset_infos?\.", re.IGNORECASE
+)
 
 
-def read_plain_folder(top: Path, classes: bool) -> list[Annotations]:
-    """Empty if the folder is in neither layout. `classes`: whether names of folders may serve as texts."""
-    images = files_under(top, IMAGE_SUFFIXES)
-    rows = _sidecar_rows(top, images) or (_class_rows(top, images) if classes else [])
-    return [Annotations(top, top, None, rows)] if rows else []
+class PlainFolder:
+    """Each layout gives nothing if the folder is not in it."""
 
+    def __init__(self, top: Path) -> None:
+        self._top, self._images = top, files_under(top, IMAGE_SUFFIXES)
 
-def _sidecar_rows(top: Path, images: list[Path]) -> list[Row]:
-    # The sidecar of "a.jpg" is "a.txt" or "a.jpg.txt".
-    sidecars = {file.with_suffix(""): file for file in files_under(top, SIDECAR_SUFFIXES)}
-    sidecar_of = {image: sidecars.get(image) or sidecars.get(image.with_suffix("")) for image in images}
-    if not any(sidecar_of.values()):
-        return []
-    rows = [_sidecar_row(image, sidecar, top) for image, sidecar in sidecar_of.items()]
-    if strays := sorted(set(sidecars.values()) - set(sidecar_of.values())):
+    def sidecars(self) -> list[Annotations]:
+        """Those of "a.jpg" are "a.txt", "a.jpg.txt" and "a.caption"."""
+        files, by_stem = files_under(self._top, SIDECAR_SUFFIXES), defaultdict(list)
+        for file in files:
+            by_stem[file.with_suffix("")].append(file)
+        texts = {one: [*by_stem.get(one, ()), *by_stem.get(one.with_suffix(""), ())] for one in self._images}
+        return self._from_text_files("a text file beside each image", texts, files)
+
+    def mirrored_texts(self) -> list[Annotations]:
+        """Such as `text/birds/1.txt` for `images/birds/1.jpg`."""
+        files = {str(file.with_suffix("")): file for file in data_files(self._top, SIDECAR_SUFFIXES)}
+        trees: dict[Path, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
+        for name, images in ImageIndex(self._top).find(files).items():
+            if len(images) == 1:
+                image, text = Path(images[0]), files[name]
+                own = [
+                    one for one in text.relative_to(self._top).parent.parts if one not in image.parent.parts
+                ]
+                trees[Path(*own)][image].append(text)
+        trees = {name: tree for name, tree in trees.items() if _hold_captions(name, tree)}
+        texts = {
+            image: [text for tree in trees.values() for text in tree.get(image, ())] for image in self._images
+        }
+        if rivals := next((own for own in texts.values() if own[1:]), None):
+            raise InputError(
+                f"{self._top}: one image's captions could be in any of:\n{listing(rivals)}\nKeep one."
+            )
+        if sum(map(bool, texts.values())) <= len(texts) / 2:
+            return []
+        return self._from_text_files(
+            "a text file for each image, in a folder apart", texts, list(files.values())
+        )
+
+    def unread_files(self) -> list[Path]:
+        """Those that could hold the images' texts. A short list, such as of the classes, could not."""
+        files = (one for one in data_files(self._top, COULD_HOLD_TEXTS) if not _NOTES.match(one.name))
+        folders = {
+            name.casefold() for image in self._images for name in image.relative_to(self._top).parts[:-1]
+        }
+        return [
+            file
+            for file in files
+            if file.suffix.lower() != ".txt" or not {line.casefold() for line in first_lines(file)} <= folders
+        ]
+
+    def classes(self) -> list[Annotations]:
+        folders = {
+            image: [name for name in image.relative_to(self._top).parts[:-1] if not split_called(name)]
+            for image in self._images
+        }
+        # The classes are at the first depth where the folders differ: Images/cat/ and Images/dog/.
+        for depth in range(max(map(len, folders.values()), default=0)):
+            labels = {
+                image: as_category(names[depth]) for image, names in folders.items() if len(names) > depth
+            }
+            if len(set(labels.values())) > 1:
+                break
+        else:
+            return []
+        spelling = one_spelling(labels.values())
+        labels = {image: spelling.get(label, label) for image, label in labels.items()}
         warnings.warn(
-            f"{top}: {len(strays):,} text file(s), such as {strays[0]}, have no image and are not used.",
+            f"{self._top}: no annotation file, so the names of its {len(set(labels.values())):,} folders, "
+            f'such as "{min(labels.values())}", are the labels and the captions.',
             stacklevel=2,
         )
-    return rows
+        rows = []
+        for image in self._images:
+            fault = None if (label := labels.get(image, "")) else "the image is in no class's folder"
+            rows.append(Row(str(image), self._name(image), [label], label=label, fault=fault))
+        return [
+            Annotations(
+                self._top, self._top, None, rows, "a folder for each class, whose name is the caption"
+            )
+        ]
+
+    def _from_text_files(
+        self, layout: str, texts: dict[Path, list[Path]], files: list[Path]
+    ) -> list[Annotations]:
+        if not any(texts.values()):
+            return []
+        rows = [row for image, own in texts.items() for row in self._rows(image, own)]
+        if strays := sorted(set(files).difference(*texts.values())):
+            warnings.warn(
+                f"{self._top}: {len(strays):,} text file(s), such as {strays[0]}, have no image and are "
+                "not used.",
+                stacklevel=2,
+            )
+        return [Annotations(self._top, self._top, None, rows, layout)]
+
+    def _rows(self, image: Path, files: list[Path]) -> list[Row]:
+        name, rows = self._name(image), []
+        for file in files:
+            try:
+                rows.append(Row(str(file), name, text_lines(decode(read_bytes(file), file))))
+            except InputError as error:
+                rows.append(Row(str(file), name, [], fault=str(error).removeprefix(f"{file}: ")))
+        rows = [row for row in rows if not row.is_blank()] or rows[:1]
+        return rows or [Row(str(image), name, [], fault=f'{NO_CAPTION_FILE} "{image.stem}.txt" beside it')]
+
+    def _name(self, image: Path) -> str:
+        return image.relative_to(self._top).as_posix()
 
 
-def _sidecar_row(image: Path, sidecar: Path | None, top: Path) -> Row:
-    name = image.relative_to(top).as_posix()
-    if sidecar is None:
-        return Row(str(image), name, [], fault=f'no caption file "{image.stem}.txt" beside it')
-    try:
-        return Row(str(sidecar), name, text_lines(decode(read_bytes(sidecar), sidecar)))
-    except InputError as error:
-        return Row(str(sidecar), name, [], fault=str(error).removeprefix(f"{sidecar}: "))
-
-
-def _class_rows(top: Path, images: list[Path]) -> list[Row]:
-    folders = {
-        image: [name for name in image.relative_to(top).parts[:-1] if not split_called(name)]
-        for image in images
-    }
-    # The classes are at the first depth where the folders differ: Images/cat/ and Images/dog/.
-    for depth in range(max(map(len, folders.values()), default=0)):
-        if len(classes := {names[depth] for names in folders.values() if len(names) > depth}) > 1:
-            break
-    else:
-        return []
-    warnings.warn(
-        f"{top}: no annotation file, so the names of its {len(classes):,} folders, such as "
-        f'"{min(classes)}", are the labels and the captions.',
-        stacklevel=2,
-    )
-    rows = []
-    for image, names in folders.items():
-        label = as_category(names[depth]) if len(names) > depth else ""
-        fault = None if label else "the image is in no class's folder"
-        rows.append(Row(str(image), image.relative_to(top).as_posix(), [label], label=label, fault=fault))
-    return rows
+def _hold_captions(tree: Path, texts: dict[Path, list[Path]]) -> bool:
+    files = [own[0] for own in texts.values()]
+    sample = files[:: len(files) // ROWS_TRIED + 1]
+    return may_be_captions(str(tree), [line for file in sample for line in first_lines(file)])

@@ -1,20 +1,23 @@
 """Turns a stream of rows into a stream of records, and takes its start aside for evaluation."""
 
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import fsspec
-from datasets import Dataset, IterableDataset, concatenate_datasets
+from datasets import Dataset, IterableDataset, concatenate_datasets, config
 from PIL import Image
 
+from hf_multiloss.common.errors import InputError, cause_of
 from hf_multiloss.data.arrow import to_dataset
+from hf_multiloss.data.cells import as_text
 from hf_multiloss.data.images import content_id
 from hf_multiloss.data.layouts.columns import Columns
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.rows import PLACES
 from hf_multiloss.data.sources.datasets import NO_IMAGE, columns_of, read_row, split_of_part
-from hf_multiloss.data.splits import HELD_OUT_SHARE, SPLITS, highest_held_out, lot_of, split_called
+from hf_multiloss.data.splits import HELD_OUT_SHARE, SPLITS, highest_held_out, lot_of, split_for
 
 
 def features_of(stream: IterableDataset) -> Mapping[str, Any]:
@@ -43,7 +46,8 @@ def stream_splits(
         column = columns_of(source, features_of(part), options).others.get("split")
         # Each filter reads its part to the end, so the column counts only where nothing else tells splits.
         if column and len(parts) == 1:
-            pieces = {split: undecoded(part).filter(partial(_is_in, split, column)) for split in SPLITS}
+            wanted = dict.fromkeys([*SPLITS, *map(split_for, options.chosen_splits.values())])
+            pieces = {split: undecoded(part).filter(partial(_is_in, split, column)) for split in wanted}
         else:
             pieces = {split_of_part(name, parts): part}
         for split, piece in pieces.items():
@@ -122,10 +126,13 @@ def _every_tenth_image(stream: IterableDataset, images: int) -> Iterator[dict[st
 def _record(
     place: str, columns: Columns, features: Mapping[str, Any], cells: Mapping[str, Any], index: int
 ) -> dict[str, Any]:
-    image = _with_bytes(cells.get(columns.image))
+    try:
+        image, no_image = _with_bytes(cells.get(columns.image)), NO_IMAGE
+    except InputError as error:
+        image, no_image = cells[columns.image], str(error)
     row = read_row(f"{place}[{index}]", {**cells, columns.image: _name_of(image)}, columns, features)
     image_id = row.image if isinstance(image, str) else content_id(image)
-    faults = row.faults() or [NO_IMAGE] * (not image_id)
+    faults = row.faults() or [no_image] * (not image_id)
     extras = {"label": row.label, "concepts": row.concepts, **(row.extras or {})}
     record = {"image": image, "image_id": image_id} | {
         key: one for key, one in extras.items() if one is not None
@@ -145,12 +152,25 @@ def _with_bytes(image: Any) -> Any:
         return {"bytes": image, "path": None}
     # A streamed Hub folder of image files gives only their addresses.
     if isinstance(image, dict) and not image.get("bytes") and _is_on_hub(image.get("path") or ""):
-        try:
-            with fsspec.open(image["path"]) as file:
-                return {**image, "bytes": file.read()}
-        except OSError:
-            return image
+        return {**image, "bytes": _download(image["path"])}
     return image
+
+
+def _download(address: str) -> bytes:
+    """Where the Hub is busy, it waits as long and as often as `datasets` does."""
+    waits = {429: config.STREAMING_READ_RATE_LIMIT_RETRY_INTERVAL}
+    waits[503] = config.STREAMING_READ_SERVER_UNAVAILABLE_RETRY_INTERVAL
+    tries = 0
+    while True:
+        try:
+            with fsspec.open(address) as file:
+                return file.read()
+        except OSError as error:
+            status, tries = getattr(getattr(error, "response", None), "status_code", None), tries + 1
+            if status not in waits or tries >= config.STREAMING_READ_MAX_RETRIES:
+                cause = f"HTTP {status}" if status else cause_of(error)
+                raise InputError(f"{NO_IMAGE}: {address} could not be downloaded ({cause})") from error
+            time.sleep(waits[status])
 
 
 def _is_on_hub(path: str) -> bool:
@@ -158,5 +178,5 @@ def _is_on_hub(path: str) -> bool:
 
 
 def _is_in(split: str, column: str, cells: Mapping[str, Any]) -> bool:
-    """A row of no known split goes to train, where it shows as a problem."""
-    return (split_called(str(cells[column])) or "train") == split
+    """A row of no split goes to train, where it shows as a problem."""
+    return (split_for(as_text(cells[column])) or "train") == split

@@ -59,16 +59,39 @@ def _samples(shard: Path) -> Iterator[dict[str, Any]]:
     try:
         with tarfile.open(shard, "r|*") as archive:
             members = (one for one in archive if one.isfile() and not Path(one.name).name.startswith("."))
-            for _, sample in groupby(members, lambda member: posixpath.splitext(member.name)[0]):
+            for _, sample in groupby(members, lambda member: _key_of(member.name)):
                 files = {one.name: content.read() for one in sample if (content := archive.extractfile(one))}
-                yield _cells(shard, files)
+                yield from (_cells(shard, one) for one in _samples_among(files))
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
         yield {FAULT: f"the rest of {shard} cannot be read ({error})"}
+
+
+def _key_of(name: str) -> tuple[str, str]:
+    folder, file = posixpath.split(name)
+    return folder, file.partition(".")[0]
+
+
+def _samples_among(files: dict[str, bytes]) -> list[dict[str, bytes]]:
+    """Of one key. They are one sample, unless the images have dots in their names and each its own texts."""
+    by_stem: dict[str, dict[str, bytes]] = {}
+    for name, content in files.items():
+        by_stem.setdefault(posixpath.splitext(name)[0], {})[name] = content
+    images = [name for name in files if name.lower().endswith(IMAGE_SUFFIXES)]
+    if images[1:] and not any(Path(name).name.count(".") == 1 for name in images):
+        return list(by_stem.values())
+    # Where a kind comes twice, "1.jpg" counts and "1.mask.png" does not.
+    by_kind: dict[str, list[str]] = {}
+    for name in files:
+        by_kind.setdefault("image" if name in images else Path(name).suffix.lower(), []).append(name)
+    kept = ([one for one in names if Path(one).name.count(".") == 1] or names for names in by_kind.values())
+    return [{name: files[name] for names in kept for name in names}]
 
 
 def _cells(shard: Path, files: dict[str, bytes]) -> dict[str, Any]:
     stated: dict[str, Any] = {}
     cells: dict[str, Any] = {}
+    if (texts := [name for name in files if name.lower().endswith(".txt")])[1:]:
+        cells[FAULT] = f"its captions could be in {texts[0]} or {texts[1]}"
     for name, content in files.items():
         place, suffix = f"{shard}/{name}", Path(name).suffix.lower()
         try:

@@ -143,7 +143,7 @@ MISTAKES = [
     (HEADER + "a.jpg,Who?,['me' '']", "row 2: empty answer"),
     (HEADER + "a.jpg,Who?,[{'text': 'me'}]", "row 2: an answer that is not text"),
     ("image,question,reply\na.jpg,Who?,me", "no answer column"),
-    ("image,query,answer\na.jpg,Who?,me", "no question column"),
+    ("image,ask,answer\na.jpg,Who?,me", "no question column"),
     ("image,question,answer,weights\na.jpg,Who?,me,[1 2]", "row 2: 2 weight(s) beside 1 answer(s)"),
     *(
         (f"image,question,answer,weights\na.jpg,Who?,me,{weight}", "row 2: weights that are not all positive")
