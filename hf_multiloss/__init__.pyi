@@ -12,8 +12,13 @@ from .experiment.data import load_splits as load_splits
 from .experiment.flags import RecipeArguments as RecipeArguments
 from .experiment.flags import parse_flags as parse_flags
 from .experiment.models import load_model as load_model
+from .experiment.pushing import push as push
+from .experiment.results import score_start as score_start
 from .experiment.results import write_results as write_results
+from .experiment.scoring.evaluate import evaluate as evaluate
 from .inference.predictor import Predictor as Predictor
+from .inference.search_index import SearchIndex as SearchIndex
+from .inference.sidecars import write_sidecars as write_sidecars
 from .losses.classification import ClassificationLoss as ClassificationLoss
 from .losses.concept_alignment import ConceptAlignmentLoss as ConceptAlignmentLoss
 from .losses.contrastive import ContrastiveLoss as ContrastiveLoss

@@ -10,6 +10,7 @@ from hf_multiloss import (
     load_model,
     load_splits,
     parse_flags,
+    score_start,
     write_results,
 )
 
@@ -33,7 +34,7 @@ def main(arguments: list[str] | None = None) -> None:
         eval_dataset=data["validation"],
     )
 
-    before = trainer.predict(data["validation"], metric_key_prefix="before")
+    before = score_start(trainer, data)
     training = trainer.train(report=False)
     trainer.save_model(push=False)
     write_results(trainer, data, before, training)

@@ -43,7 +43,7 @@ def handle_all():
     from hf_multiloss.data.lengths import WITHOUT_A_MODEL
     from hf_multiloss.evaluation.metrics.coco_tokens import tokenize
     from hf_multiloss.evaluation.metrics.vqa import normalize
-    from hf_multiloss.inference.detokenize import join_words
+    from hf_multiloss.inference.joins import join_words
 
     quick = [answers_in, as_category, captions_in, objects_in, normalize, join_words]
     lengths = {tokenize: 80_000, lambda text: WITHOUT_A_MODEL.tokenize([text]): 300_000}

@@ -36,11 +36,15 @@ def flags_of(main, *command):
 
 @pytest.fixture(scope="module")
 def known_flags():
-    commands = [(cli.main, name) for name in ("predict", "check", "audit", "report", "convert")]
+    commands = [
+        (cli.main, name) for name in ("predict", "check", "audit", "report", "convert", "evaluate", "push")
+    ]
     commands += [
         (module.main,) for module in (caption, ablation, bootstrap, speed, growth, audit, noisy_runs)
     ]
-    return OTHER_PROGRAMS.union(*(flags_of(*command) for command in commands))
+    return OTHER_PROGRAMS.union(
+        flags_of(caption.main, "--help_all"), {"--help_all"}, *(flags_of(*command) for command in commands)
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

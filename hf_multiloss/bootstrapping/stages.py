@@ -57,13 +57,15 @@ class Bootstrap:
         self._shop, resumes = Workshop(args.output_dir), _resumes(args)
         if recipe.streaming or args.deepspeed_plugin:
             raise InputError("Bootstrapping works with neither --streaming nor DeepSpeed. Leave it out.")
+        if recipe.eval_dataset_name:
+            raise InputError("Bootstrapping scores no other set. Use `hf-multiloss evaluate` on its result.")
         if any("class" in options for options in read_options(args.losses).values()):
             raise InputError(
                 "Uncaptioned images have no labels or other fields, so --losses cannot add a loss."
             )
         if args.device.type == "cpu":
             use_cpu_threads(args.cpu_threads)
-        read = recipe.model_name_or_path, [recipe.dataset_name, recipe.image_folder, *unlabeled]
+        read = recipe.model_name_or_path, [*recipe.sources, recipe.image_folder, *unlabeled]
         goes_on = on_first_process(lambda: self._shop.claim(resumes, args.overwrite_output_dir, *read))
 
         self._data = load_splits(

@@ -12,10 +12,9 @@ from hf_multiloss.common.folders import user_path
 from hf_multiloss.data.bad_records import describe, skip_or_refuse
 from hf_multiloss.data.check import THREADS, collecting_notices, probe_image
 from hf_multiloss.data.images import ImageSource, content_id, find_images, open_image
-from hf_multiloss.data.load import read_source
-from hf_multiloss.data.options import options_in
 from hf_multiloss.data.records import Records
 from hf_multiloss.data.splits import hold_out
+from hf_multiloss.experiment.data import read_data
 from hf_multiloss.experiment.flags import RecipeArguments
 from hf_multiloss.training.arguments import MultiLossArguments
 
@@ -49,7 +48,7 @@ def _ever_scored(data: Mapping[str, Records], recipe: RecipeArguments) -> list[R
     if recipe.dataset_name is None:
         return [data["validation"]]
     with collecting_notices():  # loading the splits has told them
-        whole = dict(read_source(recipe.dataset_name, options_in(recipe)).data)
+        whole = dict(read_data(recipe).data)
     train = whole.pop("train")
     return [*whole.values(), *([] if "validation" in whole else [data["validation"], hold_out(train)[1]])]
 

@@ -12,10 +12,8 @@ from hf_multiloss.common.keys import stable_key
 from hf_multiloss.common.processes import progress_bar, share_out
 from hf_multiloss.data.batches.pixels import load_pixels
 from hf_multiloss.data.records import Record
-from hf_multiloss.inference.captions import write_captions
+from hf_multiloss.inference.captions import SAMPLING, write_captions
 
-# Label smoothing spreads a tenth of the probability over all words, and a nucleus alone would reach those.
-SAMPLING: dict[str, Any] = {"do_sample": True, "num_beams": 1, "top_p": 0.9, "top_k": 50}
 LEAST_SCORE = 1.28  # nine in ten shuffled pairs are below it
 
 

@@ -1,24 +1,15 @@
-"""The `hf-multiloss` command."""
+"""The `hf-multiloss` command and its flags."""
 
 import argparse
-import json
-import shlex
-import sys
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from itertools import product
-from pathlib import Path
 
-from tqdm import tqdm
-
-from hf_multiloss.common.errors import InputError, counted, exit_on_input_error, listing
+from hf_multiloss.cli import commands
+from hf_multiloss.cli.output import FORMATS
+from hf_multiloss.common.errors import exit_on_input_error
 from hf_multiloss.common.flags import Parser
-from hf_multiloss.common.run_files import REPORT
-from hf_multiloss.data.bad_records import FIX_OR_SKIP
-from hf_multiloss.data.lengths import WITHOUT_A_MODEL
-from hf_multiloss.data.options import DataOptions, options_in
+from hf_multiloss.data.options import DataOptions
 from hf_multiloss.tasks import LARGE_CAPTIONER
 
 PRECISIONS = {
@@ -31,19 +22,19 @@ DEVICE_HELP = "such as cpu or cuda:1; by default the accelerator, if any"
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(
-        prog="hf-multiloss", description="Check or audit data, convert a checkpoint, or use a trained model."
+        prog="hf-multiloss", description="Check or audit data, or use, score, publish or convert a model."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[..., None], about: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+        added = subparsers.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
         added.set_defaults(run=run)
         return added
 
-    predict = command("predict", _predict, "caption, question, search, match or classify images")
+    predict = command("predict", commands.run_predict, "caption, question, search, match or classify images")
     predict.add_argument("model", metavar="MODEL", help="a run's folder, or a Hub name")
-    predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files, or folders to search")
-    predict.add_argument("--format", choices=["text", "jsonl"], default="text")
+    predict.add_argument("images", metavar="IMAGES", nargs="*", help="image files, or folders to search")
+    predict.add_argument("--format", choices=FORMATS, default="text")
     predict.add_argument("--batch_size", type=int, default=8)
     predict.add_argument("--device", help=DEVICE_HELP)
     one_precision = predict.add_mutually_exclusive_group()
@@ -54,30 +45,41 @@ def main(arguments: Sequence[str] | None = None) -> None:
     job = predict.add_argument_group("what to do, other than caption or use the trained classes")
     one_job = job.add_mutually_exclusive_group()
     one_job.add_argument("--question", action="append", help="ask it of each image; may be repeated")
-    one_job.add_argument("--query", help="list the images that fit this text best")
+    one_job.add_argument("--query", action="append", help="list the images that fit it best; may be repeated")
     one_job.add_argument(
         "--match", action="append", metavar="TEXT", help="score it for each image; may be repeated"
     )
     one_job.add_argument("--classes", nargs="+", metavar="TEXT", help="give each image the nearest of these")
+    job.add_argument("--query_image", action="append", metavar="IMAGE", help="list the images most like it")
+    job.add_argument("--index", metavar="FILE", help="keep the images' embeddings there, for later searches")
     job.add_argument("--answers_file", help="with --question: pick from its lines, or from its JSON list")
     job.add_argument("--top_k", type=int, help="with --query: the number to list; by default 10")
     job.add_argument(
         "--rerank", type=int, help="with --query: the number of best hits to reorder; by default 0"
     )
+    captions = predict.add_argument_group("captions")
+    captions.add_argument(
+        "--sidecar", choices=["txt", "caption"], help="write a file beside each image that lacks one"
+    )
+    captions.add_argument(
+        "--overwrite", action="store_true", default=None, help="with --sidecar: replace them"
+    )
+    captions.add_argument("--samples", type=int, help="draw this many for each image, in place of the best")
+    captions.add_argument("--seed", type=int, help="with --samples; by default 0")
     saved = predict.add_argument_group("settings that default to those saved with the model")
     saved.add_argument("--prompt")
     saved.add_argument("--num_beams", type=int)
     saved.add_argument("--max_new_tokens", type=int)
     saved.add_argument("--repetition_penalty", type=float)
 
-    check = command("check", _check, "list all that is wrong with a dataset")
+    check = command("check", commands.run_check, "list all that is wrong with a dataset")
     check.add_argument("data", metavar="DATA", help="an annotation file, a folder or a Hub name")
     check.add_argument(
         "--model_name_or_path", "--model", help="count tokens with its tokenizer; no weights are loaded"
     )
     check.add_argument("--prompt", help="text before every caption; by default the model's")
 
-    audit = command("audit", _audit, "find the captions that do not fit their images")
+    audit = command("audit", commands.run_audit, "find the captions that do not fit their images")
     audit.add_argument("data", metavar="DATA", help="an annotation file, a folder or a Hub name")
     audit.add_argument(
         "--output_dir", metavar="DIR", required=True, help="for the scores, page and clean data"
@@ -89,15 +91,50 @@ def main(arguments: Sequence[str] | None = None) -> None:
     audit.add_argument("--device", help=DEVICE_HELP)
     audit.add_argument("--skip_bad_records", action="store_true", help="leave out those that cannot be used")
     audit.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier audit")
-    for reads_data, option in product((check, audit), fields(DataOptions)):
+
+    evaluate = command("evaluate", commands.run_evaluate, "score a model on a dataset, or compare two")
+    evaluate.add_argument("models", metavar="MODEL", nargs="+", help="one or two folders or Hub names")
+    evaluate.add_argument("data", metavar="DATA", help="an annotation file, a folder or a Hub name")
+    evaluate.add_argument("--split", help="by default test, or else validation, or else all there is")
+    evaluate.add_argument("--format", choices=["text", "json"], default="text")
+    evaluate.add_argument("--report", metavar="FILE", help="also write a page with the worst predictions")
+    evaluate.add_argument("--labels_file", help="a table of image and label")
+    evaluate.add_argument("--max_eval_samples", type=int, help="score a random subset of this many images")
+    evaluate.add_argument(
+        "--rerank_top_k", type=int, default=0, help="also score searches with this many reordered"
+    )
+    evaluate.add_argument("--batch_size", type=int, default=8)
+    evaluate.add_argument("--use_cpu", action="store_true", help="even if there is an accelerator")
+    evaluate.add_argument("--bf16", action="store_true", default=None, help=PRECISIONS["bf16"])
+    evaluate.add_argument(
+        "--skip_bad_records", action="store_true", help="leave out those that cannot be used"
+    )
+    for reads_data, option in product((check, audit, evaluate), fields(DataOptions)):
         reads_data.add_argument(f"--{option.name}", help=option.metadata["help"])
 
-    report = command("report", _report, "write an HTML report of a run, finished or not, or compare several")
+    push = command("push", commands.run_push, "publish a finished run on the Hub, with its card")
+    push.add_argument("run_folder", metavar="RUN", help="a run's folder")
+    push.add_argument("repo", metavar="REPO", nargs="?", help="by default the folder's name")
+    push.add_argument(
+        "--hub_private_repo",
+        type=str.lower,
+        choices=["true", "false"],
+        help="a new one is private unless false; true also refuses a public one",
+    )
+    push.add_argument("--hub_revision", help="a branch")
+    push.add_argument("--overwrite_hub_model", action="store_true", help="replace another run's model")
+    push.add_argument("--push_any_result", action="store_true", help="also one that is unfinished or worse")
+
+    report = command(
+        "report", commands.run_report, "write an HTML report of a run, finished or not, or compare several"
+    )
     report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
     report.add_argument("--output", metavar="FILE", help="by default RUN/report.html, or comparison.html")
 
     convert = command(
-        "convert", _convert, "turn a .pth checkpoint of the BLIP authors' code into a model folder"
+        "convert",
+        commands.run_convert,
+        "turn a .pth checkpoint of the BLIP authors' code into a model folder",
     )
     convert.add_argument("file", metavar="FILE", help="of pre-training, captioning, retrieval or VQA")
     convert.add_argument("output_dir", metavar="OUTPUT_DIR", help="a new or empty folder")
@@ -109,90 +146,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     with exit_on_input_error():
         options.run(options)
-
-
-def _check(options: argparse.Namespace) -> None:
-    from hf_multiloss.data.check import check, collecting_notices, probe_images, samples_of
-    from hf_multiloss.data.load import read_source
-
-    with collecting_notices() as notices:
-        reading = read_source(options.data, options_in(options))
-    if options.model_name_or_path:
-        from hf_multiloss.models.text_limits import open_text_limits
-
-        limits = open_text_limits(options.model_name_or_path, options.prompt)
-    else:
-        limits = WITHOUT_A_MODEL
-        notices.append("Words were counted, not tokens. --model gives exact lengths and the unknown tokens.")
-    findings = check(reading.data, probe_images(reading.data), limits)
-    problems = reading.problems + findings.problems
-    sections = {
-        "Read as": reading.layouts,
-        "Samples": list(samples_of(reading.data)),
-        "Usable": findings.summary,
-        "Repeats": findings.repeats,
-        "Notices": findings.notices + notices,
-        "Problems": problems,
-    }
-    print(
-        "\n".join(f"{title}:\n{listing(lines, None)}" for title, lines in sections.items() if lines),
-        flush=True,
-    )
-    if problems:
-        raise InputError(f"{options.data} has {counted(len(problems), 'problem')}. {FIX_OR_SKIP}")
-    print("No problems found.")
-
-
-def _audit(options: argparse.Namespace) -> None:
-    from hf_multiloss.auditing.audit import audit
-    from hf_multiloss.auditing.files import CLEAN, PAGE
-
-    with _plain_warnings():
-        findings = audit(**{name: value for name, value in vars(options).items() if name != "run"})
-    folder = Path(options.output_dir)
-    print(*findings.summary(), f"\nLook at them in a browser: {folder / PAGE}", sep="\n")
-    if findings.suspects:
-        print(f"Train without the suspects: --dataset_name {shlex.quote(str(folder / CLEAN))}")
-
-
-def _convert(options: argparse.Namespace) -> None:
-    from hf_multiloss.models.convert.convert import convert
-
-    names = ("tokenizer", "prompt", "vision_heads", "text_heads")
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    print("\n".join(convert(Path(options.file), Path(options.output_dir), **given)))
-
-
-def _report(options: argparse.Namespace) -> None:
-    from hf_multiloss.reporting.report import write_report_or_raise
-
-    runs = [Path(run) for run in options.runs]
-    target = Path(options.output or ("comparison.html" if runs[1:] else runs[0] / REPORT))
-    write_report_or_raise(runs, target, is_named=bool(options.output))
-    print(target)
-
-
-def _predict(options: argparse.Namespace) -> None:
-    # Imported here, so that --help and a mistyped path need not wait for torch.
-    from hf_multiloss.data.images import find_images
-
-    paths = find_images(options.images)
-
-    from hf_multiloss.cli.predict import predict_rows
-    from hf_multiloss.inference.predictor import Predictor
-
-    predictor = Predictor.from_pretrained(options.model, options.device, options.precision)
-    rows, shown = predict_rows(predictor, tqdm(paths, unit="image", delay=1), vars(options))
-    with _plain_warnings():
-        for row in rows:
-            cells = (f"{row[name]:.4f}" if name == "score" else row[name] for name in shown)
-            line = json.dumps(row, ensure_ascii=False) if options.format == "jsonl" else "\t".join(cells)
-            tqdm.write(line, file=sys.stdout)
-
-
-@contextmanager
-def _plain_warnings() -> Iterator[None]:
-    """Without the line of our code, and above any progress bar."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
-        yield

@@ -9,7 +9,8 @@ from functools import cache
 from typing import Any
 
 # A second one of these may well be meant to add to the first.
-ONLY_ONCE = r"dataset_\w*name|config|query|prompt|losses|loss_(weights|schedule)|\w+_(file|folder|columns?)"
+ONLY_ONCE = r"dataset_config_name|config|prompt|losses|loss_(weights|schedule)|\w+_(file|folder|columns?)"
+ADDING_UP = ("dataset_name", "eval_dataset_name")  # given twice, these become a list
 
 
 class Store(argparse.Action):
@@ -21,6 +22,8 @@ class Store(argparse.Action):
         earlier = getattr(namespace, self.dest, None)
         if self._filled is namespace and isinstance(values, list):
             values = [*earlier, *values]  # type: ignore[misc]
+        elif self._filled is namespace and self.dest in ADDING_UP:
+            values = [*listed(earlier), values]
         elif self._filled is namespace and values != earlier:
             if re.fullmatch(ONLY_ONCE, self.dest):
                 parser.error(f'{option_string} is given twice, as "{earlier}" and "{values}". Give it once')
@@ -36,6 +39,11 @@ class Parser(argparse.ArgumentParser):
     def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
         self.register("action", None, Store)  # here, since a subclass may add arguments as it is made
         return super().add_argument(*names, **options)
+
+
+def listed(value: Any) -> list[str]:
+    """The values of a flag that may be repeated, each once."""
+    return list(dict.fromkeys(value)) if isinstance(value, list) else [] if value is None else [value]
 
 
 def overridden(*lists: Sequence[str]) -> list[str]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import random
 import re
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError, counted
@@ -74,6 +74,17 @@ def hold_out_by_position(records: Dataset, seed: int) -> tuple[Dataset, Dataset]
     count = min(max(round(len(images) * HELD_OUT_SHARE), 1), MAX_HELD_OUT)
     held_out = set(random.Random(seed).sample(images, count))
     return _divide(records, [image in held_out for image in ids])
+
+
+def split_to_score(source: object, data: Mapping[str, Any], name: str | None = None) -> tuple[str, Any]:
+    """By default test, or else validation, or else all. Validation may be the images that a run holds out."""
+    name = name or next((one for one in ("test", "validation", "train") if one in data), next(iter(data)))
+    name = name if name in data else split_for(name)
+    if name in data:
+        return name, data[name]
+    if name == "validation" and hasattr(data.get("train"), "select"):
+        return name, hold_out(data["train"])[1]
+    raise InputError(f'{source} has no split "{name}", only {", ".join(data)}.')
 
 
 def sample(records: Dataset, limit: int | None, seed: int) -> Dataset:

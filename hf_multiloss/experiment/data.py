@@ -1,5 +1,6 @@
 """A recipe's data: the user's or the demo's, cut to size and checked."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 
 from hf_multiloss.common.errors import MAX_LISTED, InputError, counted, listing
+from hf_multiloss.common.flags import listed
 from hf_multiloss.common.folders import user_path
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.common.processes import from_all_processes, on_first_process
@@ -17,13 +19,14 @@ from hf_multiloss.data.bad_records import describe, skip_or_refuse
 from hf_multiloss.data.check import check, collecting_notices, probe_images
 from hf_multiloss.data.fingerprint import Fingerprint
 from hf_multiloss.data.formats.text import read_bytes
+from hf_multiloss.data.joining import marked, read_joined
 from hf_multiloss.data.labels import add_labels
 from hf_multiloss.data.lengths import WITHOUT_A_MODEL, TextLimits
 from hf_multiloss.data.load import Reading, read_source
-from hf_multiloss.data.options import options_in
+from hf_multiloss.data.options import DataOptions, options_in
 from hf_multiloss.data.records import entries_of
 from hf_multiloss.data.sources.streams import hold_out_start, hold_out_start_by_position, start_of
-from hf_multiloss.data.splits import MAX_HELD_OUT, hold_out, hold_out_by_position, sample
+from hf_multiloss.data.splits import MAX_HELD_OUT, hold_out, hold_out_by_position, sample, split_to_score
 from hf_multiloss.experiment.demo import scenes
 from hf_multiloss.experiment.demo.scenes import DEMO_FOLDER, DEMO_SCENES
 from hf_multiloss.experiment.flags import RecipeArguments
@@ -38,6 +41,7 @@ from hf_multiloss.training.checkpoints.run_folder import RunFolder
 SEE_ALL = "`hf-multiloss check` lists them all."
 
 SHUFFLE_BUFFER = 1000
+OTHER_SET = re.compile(r"set\d+")
 
 
 class DemoSplits(dict[str, Any]):
@@ -47,10 +51,13 @@ class DemoSplits(dict[str, Any]):
 def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, Any]:
     """`train`, `validation`, and `test` with `--do_predict`, cut to the sample limits and checked.
 
-    With `--streaming`, train is a stream and the others are lists.
+    Each `--eval_dataset_name` adds a set: `set1`, `set2` and so on. With `--streaming`, train is a stream and
+    the others are lists.
     """
     folder = Path(args.output_dir)
-    files = recipe.dataset_name, recipe.image_folder, recipe.labels_file, recipe.answers_file, recipe.config
+    others = {f"set{number}": name for number, name in enumerate(listed(recipe.eval_dataset_name), 1)}
+    files = [*recipe.sources, *others.values()]
+    files += filter(None, (recipe.image_folder, recipe.labels_file, recipe.answers_file, recipe.config))
     wishes = args.resume_from_checkpoint, args.overwrite_output_dir, recipe.model_name_or_path, files
     # The trainer would refuse too, but only once the data is read and the model loaded.
     checkpoint = on_first_process(partial(RunFolder(folder).claim, *wishes)).checkpoint
@@ -63,14 +70,16 @@ def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, 
             if args.process_index == 0:
                 scenes.write_scenes(Path(source), DEMO_SCENES, recipe.task.answers)
     with collecting_notices() as notices:
-        found = read_source(source, options_in(recipe), recipe.streaming)
+        found = read_data(recipe, source)
         if isinstance(found, Reading):
             stream, reading = None, _cut_to_limits(found, recipe, args, by_position)
         else:
             stream, reading = _cut_streams(source, found, recipe, args, by_position)
-    data = _checked(reading, notices, recipe.task.texts, _text_limits(recipe, args), args)
+        for name, other in others.items():
+            reading = _with_other_set(reading, name, other, recipe, args)
+    data = checked(reading, notices, recipe.task.texts, _text_limits(recipe, args), args)
     if recipe.labels_file is not None:
-        data = add_labels(data, recipe.labels_file)
+        data |= add_labels({split: data[split] for split in data if split not in others}, recipe.labels_file)
     if recipe.streaming:
         if stream is None:  # Files are often sorted by class, which a buffer would not undo.
             stream = data.pop("train").shuffle(args.sampling_seed, keep_in_memory=True).to_iterable_dataset()
@@ -79,12 +88,19 @@ def load_splits(recipe: RecipeArguments, args: MultiLossArguments) -> dict[str, 
     return DemoSplits(data) if recipe.dataset_name is None else data
 
 
+def read_data(recipe: RecipeArguments, default: str = "") -> Any:
+    """All of `--dataset_name`: a `Reading`, or streams."""
+    if (sources := recipe.sources or [default])[1:]:
+        return read_joined(sources, options_in(recipe))
+    return read_source(sources[0], options_in(recipe), recipe.streaming)
+
+
 def fingerprint_source(recipe: RecipeArguments) -> dict[str, Fingerprint]:
     """Of each whole split, or of a stream's start."""
     if recipe.dataset_name is None:
         return {}
     with collecting_notices():  # the run will tell them
-        found = read_source(recipe.dataset_name, options_in(recipe), recipe.streaming)
+        found = read_data(recipe)
     if not isinstance(found, Reading):
         splits = {split: list(islice(stream, MAX_HELD_OUT)) for split, stream in found.items()}
         return {split: Fingerprint.of(records) for split, records in splits.items()}
@@ -121,6 +137,20 @@ def _cut_to_limits(
             return reading._replace(data={})
         raise
     return reading._replace(data={split: sample(data[split], limit, seed) for split, limit in limits.items()})
+
+
+def _with_other_set(
+    reading: Reading, name: str, source: str, recipe: RecipeArguments, args: MultiLossArguments
+) -> Reading:
+    """The data options are those of the training data, so they do not apply."""
+    other, data = marked(read_source(source, DataOptions()), name), dict(reading.data)
+    if other.data and data:
+        split, records = split_to_score(
+            source, other.data, "validation" * (source in recipe.sources and "test" not in other.data)
+        )
+        data[name] = sample(records, recipe.max_eval_samples, args.sampling_seed)
+        args.say(f"{name} is the {split} split of {source}.")
+    return Reading(reading.source, data, reading.problems + other.problems, reading.bad_rows + other.bad_rows)
 
 
 def _cut_streams(
@@ -168,7 +198,8 @@ def _require_splits(source: object, data: dict[str, Any], wanted: dict[str, Any]
 
 
 def _say_held_out(validation: Any, args: MultiLossArguments) -> None:
-    args.say(f"The data has no validation split, so {len(validation)} images are held out.")
+    held = "1 image is" if len(validation) == 1 else f"{len(validation):,} images are"
+    args.say(f"The data has no validation split, so {held} held out.")
 
 
 def _text_limits(recipe: RecipeArguments, args: MultiLossArguments) -> TextLimits:
@@ -181,7 +212,7 @@ def _text_limits(recipe: RecipeArguments, args: MultiLossArguments) -> TextLimit
     return WITHOUT_A_MODEL
 
 
-def _checked(
+def checked(
     reading: Reading, notices: Sequence[str], kind: TextKind, limits: TextLimits, args: MultiLossArguments
 ) -> dict[str, Dataset]:
     """The processes share the work, and reach one verdict.

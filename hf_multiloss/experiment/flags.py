@@ -11,10 +11,11 @@ import yaml
 from transformers import HfArgumentParser
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.common.flags import Parser, flag
+from hf_multiloss.common.flags import Parser, flag, listed
 from hf_multiloss.data.formats.text import read_candidates
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.experiment.demo.scenes import DEMO_TRAINING
+from hf_multiloss.experiment.help import help_by_topic
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.tasks import CAPTION, Task, task_called
 from hf_multiloss.training.arguments import MultiLossArguments
@@ -26,7 +27,10 @@ from hf_multiloss.training.plan.losses import choose_losses
 class RecipeArguments(DataOptions):
     """What to train, and on what."""
 
-    dataset_name: str | None = flag(None, "Annotation file, folder or Hub name. Without it, the demo runs.")
+    dataset_name: str | None = flag(
+        None, "Annotation file, folder or Hub name; may be repeated. Without it, the demo runs."
+    )
+    eval_dataset_name: str | None = flag(None, "Another set to score, before and after; may be repeated.")
     model_name_or_path: str | None = flag(None, "The checkpoint to start from: a folder or Hub name.")
     vision_model_name_or_path: str | None = flag(None, "A new dual encoder's image backbone.")
     text_model_name_or_path: str | None = flag(None, "A new dual encoder's text backbone.")
@@ -51,6 +55,10 @@ class RecipeArguments(DataOptions):
                 raise InputError(
                     f"--{name} is {limit}, which leaves no records. Give 1 or more, or no limit."
                 )
+
+    @property
+    def sources(self) -> list[str]:
+        return listed(self.dataset_name)
 
     @property
     def backbones(self) -> dict[str, str]:
@@ -83,6 +91,13 @@ def parse_flags(
         demo: Defaults for the demo, which runs when neither is named.
         losses: The recipe's own, if `--loss_weights` may name others than the preset's.
     """
+    if wishes := {"-h", "--help", "--help_all"} & {*(sys.argv[1:] if arguments is None else arguments)}:
+        print(
+            _parser().format_help()
+            if "--help_all" in wishes
+            else help_by_topic(RecipeArguments, MultiLossArguments)
+        )
+        sys.exit(0)
     parser, from_file = _parser_with_config(arguments)
     named = vars(parser.parse_args(arguments))
     if RecipeArguments(**{name: named[name] for name in _flags_of(RecipeArguments)}).starts_from_nothing:
@@ -96,6 +111,8 @@ def parse_flags(
     recipe.task, recipe.default_model = task_called(task), default_model
     if recipe.streaming and args.max_steps < 1:
         raise InputError("A stream has no length, so --streaming needs --max_steps.")
+    if recipe.streaming and (recipe.sources[1:] or recipe.eval_dataset_name):
+        raise InputError("--streaming reads one dataset. Leave it out, or give only one.")
     if recipe.answers_file is not None:
         args.answer_candidates = [*(args.answer_candidates or []), *read_candidates(recipe.answers_file)]
     # The trainer would refuse these too, but only once the data is read and the model loaded.
@@ -112,8 +129,12 @@ def given_flags(arguments: Sequence[str]) -> dict[str, Any]:
     return from_file | {name: value for name, value in named.items() if value is not MISSING}
 
 
+def _parser() -> _Parser:
+    return _Parser([RecipeArguments, MultiLossArguments], allow_abbrev=False)  # type: ignore[list-item]
+
+
 def _parser_with_config(arguments: Sequence[str] | None) -> tuple[_Parser, dict[str, Any]]:
-    parser = _Parser([RecipeArguments, MultiLossArguments], allow_abbrev=False)  # type: ignore[list-item]
+    parser = _parser()
     config = parser.parse_args(arguments).config
     from_file = _read_config(Path(config)) if config else {}
     parser.set_defaults(**from_file)

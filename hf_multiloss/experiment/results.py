@@ -18,7 +18,7 @@ from hf_multiloss.data.records import (
     questions_of,
     without_images,
 )
-from hf_multiloss.experiment.data import DemoSplits
+from hf_multiloss.experiment.data import OTHER_SET, DemoSplits
 from hf_multiloss.inference.reranking import ITM, LIKELIHOOD, NO_RERANKER
 from hf_multiloss.models.base import PROJECTIONS
 from hf_multiloss.reporting import scores
@@ -36,16 +36,22 @@ RERANKING = {
 }
 
 
+def score_start(trainer: MultiLossTrainer, data: Mapping[str, Any]) -> Any:
+    """The starting model's predictions and scores, on the validation split and on any other sets."""
+    before: Any = trainer.predict(data["validation"], metric_key_prefix="before")
+    return before._replace(metrics=before.metrics | _scores_apart(trainer, data, "before"))
+
+
 def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: Any, training: Any) -> None:
     """Writes the scores, the predictions and the report, and prints a summary.
 
-    `before` is what `trainer.predict` gave for the starting model, and `training` what `train` gave.
+    `before` is what `score_start` gave, and `training` what `train` gave.
     """
     args, scored = trainer.args, save_results(trainer, data, before, training)
     model: Any = trainer.model
     if model.contents.reranker and not at_chance(ITC_AUROC, model.contents.head_scores):
         args.say(f"\n{RERANKING[model.contents.reranker]}")
-    if args.load_best_model_at_end:
+    if args.load_best_model_at_end and trainer.state.best_global_step is not None:
         kept = f"{trainer.state.best_global_step} of {trainer.state.global_step}"
         args.say(f"\nKept step {kept}: the best by {args.metric_for_best_model}.")
     if args.write_report and trainer.is_world_process_zero():
@@ -56,7 +62,7 @@ def write_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: An
 def save_results(trainer: MultiLossTrainer, data: Mapping[str, Any], before: Any, training: Any) -> list[int]:
     """Writes and prints the scores and predictions. Gives the validation cases that have any."""
     after = trainer.final_evaluation()
-    metrics = {**before.metrics, **training.metrics, **after.metrics}
+    metrics = {**before.metrics, **training.metrics, **after.metrics, **_scores_apart(trainer, data, "eval")}
     rows = {"validation": _prediction_rows(trainer.cases(data["validation"]), after, before)}
     if trainer.args.do_predict:
         test: Any = trainer.predict(data["test"])
@@ -74,9 +80,23 @@ def summary(metrics: dict[str, float], rows: list[dict[str, Any]]) -> str:
     return "\n".join([*_table(metrics), *_examples(rows), *(f"\n{one}" for one in verdicts)])
 
 
+def _scores_apart(trainer: MultiLossTrainer, data: Mapping[str, Any], prefix: str) -> dict[str, float]:
+    """The headline metrics of each `--eval_dataset_name`."""
+    found: dict[str, float] = {}
+    for name in filter(OTHER_SET.fullmatch, data):
+        metrics: Any = trainer.predict(data[name], metric_key_prefix=name).metrics
+        keys = (f"{name}_{metric}" for metric in (*trainer.plan.task.metrics, "text_to_image_r1"))
+        found |= {f"{prefix}_{key}": metrics[key] for key in keys if key in metrics}
+    return found
+
+
 def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
     folder = Path(trainer.args.output_dir)
     with RunFolder(folder).locked(), explaining_failed_writes(folder), staged(folder) as stage:
+        outcome = trainer.outcome()
+        (stage / run_files.SETTINGS).write_text(
+            json.dumps({"settings": outcome.settings, "losses": outcome.losses})
+        )
         trainer.state.save_to_json(str(stage / run_files.LOGS))
         (stage / run_files.METRICS).write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
         for split, predictions in rows.items():

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.batches.ids import tokenize
-from hf_multiloss.inference.detokenize import decode
+from hf_multiloss.inference.spelling import decode
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.tasks import CAPTION, SEARCH_FLAGS
 
 BEAMS = 3  # for a checkpoint that was saved without settings of its own
+# Label smoothing spreads a tenth of the probability over all words, and a nucleus alone would reach those.
+SAMPLING: dict[str, Any] = {"do_sample": True, "num_beams": 1, "top_p": 0.9, "top_k": 50}
 WITH_SCORES: dict[str, Any] = {"return_dict_in_generate": True, "output_scores": True}
 
 
@@ -37,7 +39,7 @@ def search_settings(model: MultiLossBlip, prompt_tokens: int = 0, **given: Any) 
     if room < 1:
         raise InputError(f"The prompt has {prompt_tokens} tokens, which leaves no room for a caption.")
     if settings.get("num_return_sequences", 1) != 1:
-        raise InputError("There is one text for each input. For num_return_sequences, call `model.generate`.")
+        raise InputError("There is one text for each input. For several, call `sample_captions`.")
     if "max_length" in settings:
         raise InputError("Give max_new_tokens in place of max_length, which would count the prompt too.")
     # Stock checkpoints set max_length, which would draw a warning at every batch.
@@ -72,4 +74,5 @@ def read_output(
         )
     ends = written == model.config.text_config.sep_token_id
     real = ends.cumsum(1) - ends.long() == 0
-    return decode(processor.tokenizer, written), torch.stack(chosen, 1).where(real, 0).sum(1), real.sum(1)
+    texts = decode(processor.tokenizer, written, model.contents.spelling)
+    return texts, torch.stack(chosen, 1).where(real, 0).sum(1), real.sum(1)

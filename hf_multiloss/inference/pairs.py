@@ -1,4 +1,4 @@
-"""What users pass to a `Predictor`: one image or many, one text or many."""
+"""What users pass to a `Predictor`: one image, a folder or many, one text or many."""
 
 import os
 from collections.abc import Hashable, Iterable, Iterator
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from PIL import Image
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.images import ImageSource
+from hf_multiloss.data.images import ImageSource, find_images
 
 Images = ImageSource | Iterable[ImageSource]
 Texts = str | Iterable[str]
@@ -20,7 +20,9 @@ class ImageOfPairs(NamedTuple):
 
 def each_image(images: Images) -> Iterator[Any]:
     one = isinstance(images, str | os.PathLike | Image.Image | dict)
-    return iter(cast(Iterable, [images] if one else images))
+    for source in cast(Iterable, [images] if one else images):
+        is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112 (never raises)
+        yield from map(str, find_images([source])) if is_folder else [source]
 
 
 def each_text(texts: Texts) -> list[str]:

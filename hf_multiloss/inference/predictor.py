@@ -4,21 +4,22 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import tee
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from hf_multiloss.common.chance import ITC_AUROC, ITM_AUROC, at_chance
 from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.keys import stable_key
 from hf_multiloss.common.precision import HALF_TYPES, autocast, best_precision
 from hf_multiloss.data.batches.pixels import load_pixels
 from hf_multiloss.data.images import ImageSource
 from hf_multiloss.inference import embeddings
 from hf_multiloss.inference.answers import Answerer
-from hf_multiloss.inference.captions import Prediction, write_captions
+from hf_multiloss.inference.captions import SAMPLING, Prediction, write_captions
 from hf_multiloss.inference.pairs import Images, Texts, each_image, each_text, pair_up
 from hf_multiloss.inference.reranking import ITM, NO_RERANKER, chosen_reranker, rerankers, reranking_score
 from hf_multiloss.inference.revisits import PairWork
@@ -30,6 +31,7 @@ from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.models.pretrained import load_processor, read_config
 
 BATCH_SIZE = 8
+MOST_SAMPLES = 100
 
 
 class Match(NamedTuple):
@@ -39,6 +41,9 @@ class Match(NamedTuple):
     @property
     def score(self) -> float | None:
         return self.similarity if self.probability is None else self.probability
+
+
+Query = str | os.PathLike | Image.Image  # a text, or else an image
 
 
 class Hit(NamedTuple):
@@ -91,6 +96,30 @@ class Predictor:
                 for encoded in self._encode(images, batch_size)
                 for caption in write_captions(self.model, self.processor, encoded.states, prompt, **options)
             ]
+
+    def sample_captions(
+        self,
+        images: Images,
+        count: int,
+        seed: int = 0,
+        batch_size: int = BATCH_SIZE,
+        prompt: str | None = None,
+        **options: Any,
+    ) -> list[list[Prediction]]:
+        """`count` captions for each image, drawn at random. The other images have no say in them."""
+        self._require(not self.model.task.answers and self.model.is_trained("text_decoder"), "write captions")
+        if not 0 < count <= MOST_SAMPLES:
+            raise InputError(f"The number of samples is {count}. Give 1 to {MOST_SAMPLES}.")
+        device, found = self.model.device, []
+        with (
+            self.autocast(),
+            torch.random.fork_rng([device][: device.type != "cpu"], device_type=device.type),
+        ):
+            for states in (one for encoded in self._encode(images, batch_size) for one in encoded.states):
+                torch.manual_seed(stable_key(seed))
+                copies = states.expand(count, -1, -1)
+                found.append(write_captions(self.model, self.processor, copies, prompt, **SAMPLING | options))
+        return found
 
     def answer(
         self,
@@ -145,25 +174,40 @@ class Predictor:
             return embeddings.embed_texts(self.model.eval(), ids) if ids else empty
 
     def search(
-        self, images: Images, query: str, top_k: int = 10, rerank: int = 0, batch_size: int = BATCH_SIZE
+        self, images: Images, query: Query, top_k: int = 10, rerank: int = 0, batch_size: int = BATCH_SIZE
     ) -> list[Hit]:
-        """The images that fit the text best, by cosine.
+        """The images that fit a text best by cosine, or are most like an image (a `Path` or a PIL image).
 
         With `rerank`, that many of the best are reordered, or `top_k` if more. Their score is then the cosine
         plus ITM's log-odds or the decoder's log-likelihood: whichever did better in validation, and neither
-        if neither helped there.
+        if neither helped there. For many queries, use a `SearchIndex`.
         """
+        rank, sources = self.ranker(query, top_k, rerank, batch_size), list(each_image(images))
+        return rank(self.embed_images(sources, batch_size), sources)
+
+    def ranker(
+        self, query: Query, top_k: int = 10, rerank: int = 0, batch_size: int = BATCH_SIZE
+    ) -> Callable[[Tensor, Sequence[ImageSource]], list[Hit]]:
+        """`search` for images whose embeddings are known. A search that cannot be made is refused at once."""
         if top_k < 1 or rerank < 0:
             raise InputError(f"top_k is {top_k} and rerank {rerank}. Give at least 1 and 0.")
+        if rerank and not isinstance(query, str):
+            raise InputError("Only a search for a text can be re-ranked.")
         self._require_useful_embeddings("search")
         reranker = self._reranker() if rerank else None
-        [text], (to_embed, to_list) = self.embed_texts([query]), tee(each_image(images))
-        scores, order = (self.embed_images(to_embed, batch_size) @ text).sort(descending=True, stable=True)
-        sources, count = list(to_list), max(top_k, rerank)
-        scores, best = scores[:count], [sources[index] for index in order[:count].tolist()]
-        if reranker and best:
-            scores = reranking_score(torch.stack(self._for_pairs(best, query, batch_size, reranker)), scores)
-        return sorted(map(Hit, best, scores.tolist()), key=lambda hit: -hit.score)[:top_k]
+        wanted = (self.embed_texts([query]) if isinstance(query, str) else self.embed_images([query]))[0]
+
+        def rank(known: Tensor, sources: Sequence[ImageSource]) -> list[Hit]:
+            scores, order = (
+                one[: max(top_k, rerank)] for one in (known @ wanted).sort(descending=True, stable=True)
+            )
+            best = [sources[index] for index in order.tolist()]
+            if reranker and best:
+                evidence = self._for_pairs(best, str(query), batch_size, reranker)
+                scores = reranking_score(torch.stack(evidence), scores)
+            return sorted(map(Hit, best, scores.tolist()), key=lambda hit: -hit.score)[:top_k]
+
+        return rank
 
     @torch.no_grad()
     def classify(

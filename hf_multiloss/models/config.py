@@ -34,6 +34,7 @@ class Contents:
         also_captions: True for a retriever whose decoder trained with it.
         head_scores: `itc_auroc` and `itm_auroc` of these weights on validation data, if they were scored.
         reranker: What reorders a search best on that data: "itm", "likelihood" or "none".
+        spelling: The case and spacing of the training captions, as `inference/spelling.py` keeps them.
     """
 
     task: Task
@@ -49,6 +50,7 @@ class Contents:
     also_captions: bool | None = None
     head_scores: dict[str, float] | None = None
     reranker: str | None = None
+    spelling: dict[str, str] | None = None
 
     def forget_scores(self) -> None:
         self.head_scores = self.reranker = None

@@ -9,7 +9,7 @@ from tokenizers.processors import BertProcessing
 
 from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.batches.ids import ANSWER_START, QUESTION_START, TEXT_START
+from hf_multiloss.data.batches.ids import ANSWER_START, QUESTION_START, TEXT_START, with_long_words_cut
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.layers.text import TextEmbeddings
 from hf_multiloss.models.token_rows import add_rows, move_markers
@@ -122,7 +122,9 @@ def _has_marks(text: str) -> bool:
 
 def _words_of(backend: Any, texts: Iterable[str]) -> set[str]:
     words: set[str] = set()
-    for chunks in batches_of({chunk for text in texts for chunk in text.split()}, WORDS_AT_ONCE):
+    for chunks in batches_of(
+        {chunk for text in texts for chunk in with_long_words_cut(text).split()}, WORDS_AT_ONCE
+    ):
         plain = backend.normalizer.normalize_str(" ".join(chunks))
         words |= {word for word, _ in backend.pre_tokenizer.pre_tokenize_str(plain)}
     return words

@@ -34,6 +34,7 @@ class Card:
     bases: Mapping[str, str | None]
     dataset: str | None
     settings: Mapping[str, Any]
+    losses: Mapping[str, tuple[str, float]]
     metrics: Mapping[str, float]
     log_history: list[dict[str, Any]]
     has_adapter: bool

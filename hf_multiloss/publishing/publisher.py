@@ -45,10 +45,16 @@ PUBLIC_ARGUMENTS = (
 )
 
 
+def public_arguments(args: Any) -> dict[str, Any]:
+    versions = {name: version(name) for name in ("transformers", "torch")}
+    return {name: getattr(args, name) for name in PUBLIC_ARGUMENTS} | versions
+
+
 class Outcome(NamedTuple):
     """What the card says of the run. The scores have the prefixes `before_`, `eval_` and `test_`."""
 
     settings: Mapping[str, Any]
+    losses: Mapping[str, tuple[str, float]]  # each one's class and weight
     scores: Mapping[str, float]
     log_history: list[dict[str, Any]]
     has_adapter: bool
@@ -177,11 +183,6 @@ class Publisher:
         own_bases = model.earlier_base_models if own_bases == [target] else own_bases
         bases = _hub_names(options.get("finetuned_from")) or own_bases
         datasets = _hub_names(options.get("dataset_tags") or options.get("dataset"))
-        settings = {
-            **outcome.settings,
-            **{name: getattr(args, name) for name in PUBLIC_ARGUMENTS},
-            **{name: version(name) for name in ("transformers", "torch")},
-        }
         extra = {name: options.get(name) for name in METADATA}
         extra["tags"] = _listed(options.get("tags"))
         extra["pipeline_tag"] = next(iter(_listed(options.get("tasks"))), None)
@@ -191,7 +192,8 @@ class Publisher:
             model,
             {name: licence_of(name, args.hub_token or self._token) for name in bases},
             datasets[0] if datasets else None,
-            {name: value for name, value in settings.items() if value is not None},
+            {name: value for name, value in outcome.settings.items() if value is not None},
+            outcome.losses,
             outcome.scores,
             outcome.log_history,
             outcome.has_adapter,

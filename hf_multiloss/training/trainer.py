@@ -23,7 +23,7 @@ from hf_multiloss.data.batches.samplers import is_stream
 from hf_multiloss.data.records import Records
 from hf_multiloss.models.base import PROJECTIONS, MultiLossModel
 from hf_multiloss.objective.loss import Loss
-from hf_multiloss.publishing.publisher import Outcome, Publisher
+from hf_multiloss.publishing.publisher import Outcome, Publisher, public_arguments
 from hf_multiloss.reporting.report import write_report
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.checkpoints.store import CheckpointStore
@@ -31,6 +31,7 @@ from hf_multiloss.training.hardware import zero
 from hf_multiloss.training.hardware.device import FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_THE_SCALE, use_cpu_threads
 from hf_multiloss.training.heads.misfits import Misfit
 from hf_multiloss.training.heads.solver import HeadSolver
+from hf_multiloss.training.log_lines import use_readable_logs
 from hf_multiloss.training.plan.fresh_starts import FreshStarts
 from hf_multiloss.training.plan.optimizer import parameter_groups
 from hf_multiloss.training.plan.prepare import check_arguments, prepare_run
@@ -117,6 +118,7 @@ class MultiLossTrainer(Trainer):
         self._guard = StepGuard(lambda: self.accelerator, lambda: self._runner.step.losses)
         self.add_callback(self._guard)
         self.add_callback(WarnOfFindings)
+        use_readable_logs(self.callback_handler)
         self._hand_out_the_work()
 
     def _hand_out_the_work(self) -> None:
@@ -368,7 +370,7 @@ class MultiLossTrainer(Trainer):
         if pushes and (objection := self._objection()):
             self.args.warn(objection)
         elif pushes:
-            self._publisher.push(folder, self._store.model_files, self._outcome(), "Model save")
+            self._publisher.push(folder, self._store.model_files, self.outcome(), "Model save")
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder, state = Path(self._get_output_dir(trial)), self.state
@@ -419,23 +421,28 @@ class MultiLossTrainer(Trainer):
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         self.init_hf_repo(token, private, revision)  # again, since the arguments may have changed
         folder, files = Path(self.args.output_dir), self._store.model_files
-        return self._publisher.push(folder, files, self._outcome(), commit_message, blocking)
+        return self._publisher.push(folder, files, self.outcome(), commit_message, blocking)
 
     def create_model_card(self, *_: Any, **options: Any) -> None:
         """Writes README.md and its plot. It takes `Trainer`'s arguments by name, and a push keeps them."""
         self._publisher.set_card_options(options)
         if self.is_world_process_zero():
-            self._publisher.write_card(Path(self.args.output_dir), self._outcome())
+            self._publisher.write_card(Path(self.args.output_dir), self.outcome())
 
     def _objection(self) -> str | None:
         """Why the model should not go up. Every process must call it."""
         if not self._is_unfinished and self._validator.lacks_result(self.state):
             self._score("eval")
-        return self._publisher.objection(self._outcome())
+        return self._publisher.objection(self.outcome())
 
-    def _outcome(self) -> Outcome:
-        state = self.state
+    def outcome(self) -> Outcome:
+        """What a card says of the run."""
+        state, losses = self.state, self._model.plain.losses
+        used = {name: (type(loss).__name__, losses.weights[name]) for name, loss in losses.active.items()}
         settings = {"steps": self._validator.kept_step(state), **self._store.facts.public_settings()}
         scores = self._validator.scores(state)
         scores |= self.plan.judge.improvement(scores)
-        return Outcome(settings, scores, state.log_history, self._model.has_adapter, self._is_unfinished)
+        settings |= public_arguments(self.args)
+        return Outcome(
+            settings, used, scores, state.log_history, self._model.has_adapter, self._is_unfinished
+        )

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from hf_multiloss.inference.detokenize import join_words
+from hf_multiloss.inference.joins import join_words
 from recipes.caption import DEFAULT_MODEL
 from tests.benchmarks.timing import DEVICE, Row, now
 

@@ -186,7 +186,7 @@ def overflow(folder, **scenario):
     class NoteScale(TrainerCallback):
         def on_train_begin(self, *_, optimizer, **__):
             if trainer.is_deepspeed_enabled:
-                assert optimizer.optimizer.loss_scale == 2.0**16
+                assert optimizer.optimizer.loss_scale == 2.0**10
                 optimizer.optimizer.loss_scale = 2.0**8  # low enough that only the planted step overflows
 
         def on_step_end(self, *_, optimizer, **__):

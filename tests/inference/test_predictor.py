@@ -8,7 +8,7 @@ from transformers import BlipForConditionalGeneration
 
 from hf_multiloss import Predictor
 from hf_multiloss.cli import main
-from hf_multiloss.inference.detokenize import join_words
+from hf_multiloss.inference.joins import join_words
 from tests.tiny import records, trainer_for
 
 

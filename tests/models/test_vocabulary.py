@@ -6,7 +6,7 @@ from pycocoevalcap.cider.cider import Cider
 from hf_multiloss import ImageTextCollator, MultiLossBlip, Predictor
 from hf_multiloss.evaluation.metrics.caption import caption_scores
 from hf_multiloss.evaluation.metrics.vqa import question_accuracy
-from hf_multiloss.inference.detokenize import decode
+from hf_multiloss.inference.spelling import decode
 from tests.tiny import labelled, records, three_losses, tiny, tiny_dual, trainer_for
 
 CHINESE = ["一只狗在草地上跑。", "两个穿t恤的孩子", "3只猫"]

@@ -1,5 +1,6 @@
 """Texts as token ids, and labels as integers."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_multiloss.common.chunks import batches_of
 from hf_multiloss.common.keys import stable_key
 from hf_multiloss.data.records import Record, label_of
 
@@ -15,10 +17,26 @@ NO_LABEL = -1
 
 TEXT_START, QUESTION_START, ANSWER_START = "[CLS]", "[ENC]", "[DEC]"
 
+CUT, CUT_LENGTH = "\N{PARAGRAPH SEPARATOR}", 80  # a space to the tokenizer, and in no caption
+_LONG_WORD = re.compile(r"(?<!\S)\S{101,}")
+_WITHOUT_SPACES = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai, Lao, Burmese and Khmer
+
+
+def with_long_words_cut(text: str) -> str:
+    """WordPiece makes `[UNK]` of a word over 100 characters, and a Thai sentence is one word."""
+
+    def cut(word: re.Match[str]) -> str:
+        pieces = map("".join, batches_of(word[0], CUT_LENGTH))
+        return CUT.join(pieces) if _WITHOUT_SPACES.search(word[0]) else word[0]
+
+    return text if text.isascii() else _LONG_WORD.sub(cut, text)
+
 
 def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """`[CLS] text [SEP]` for each text. A "[SEP]" typed in a text stays text."""
-    rows = tokenizer(list(texts), split_special_tokens=True, verbose=False)["input_ids"]
+    rows = tokenizer(list(map(with_long_words_cut, texts)), split_special_tokens=True, verbose=False)[
+        "input_ids"
+    ]
     if tokenizer.cls_token == QUESTION_START:  # a VQA processor's, for stock code; ITC still needs [CLS]
         start = tokenizer.convert_tokens_to_ids(TEXT_START)
         return [[start, *row[1:]] for row in rows]

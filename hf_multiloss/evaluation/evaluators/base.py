@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_multiloss.data.records import Record, captions_of, questions_of
+from hf_multiloss.evaluation.metrics.tallies import Tally
 from hf_multiloss.inference.revisits import Revisit
 from hf_multiloss.models.layers.text import EncodedImages
 from hf_multiloss.objective.step import Place
@@ -19,6 +20,7 @@ class Evaluator:
     Attributes:
         rerank_top_k: The number of each query's best items that are reordered.
         candidates: The answers to choose from, in place of writing them.
+        predictions: Those of the last pass.
     """
 
     model: Any
@@ -26,6 +28,7 @@ class Evaluator:
     records: Sequence[Record]
     rerank_top_k: int = 0
     candidates: Sequence[str] | None = None
+    predictions: Sequence[str] = ()
 
     @property
     def revisits_images(self) -> bool:
@@ -46,6 +49,10 @@ class Evaluator:
     def finish(self, batches: Sequence[Any], revisit: Revisit) -> tuple[dict[str, float], list[str]]:
         """The metrics, and a prediction for each of `cases`. It runs in every process."""
         raise NotImplementedError
+
+    def tallies(self) -> dict[str, Tally]:
+        """After a pass: those metrics that add up over the records."""
+        return {}
 
     def cases(self, records: Sequence[Record] | None = None) -> list[dict[str, Any]]:
         """For each prediction: what it is about, and its `references`."""

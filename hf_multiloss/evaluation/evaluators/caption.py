@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from hf_multiloss.evaluation.evaluators.base import Evaluator
-from hf_multiloss.evaluation.metrics.caption import METRICS, caption_scores
+from hf_multiloss.evaluation.metrics.caption import METRICS, caption_scores, caption_tallies
+from hf_multiloss.evaluation.metrics.tallies import Tally
 from hf_multiloss.inference.captions import write_captions
 from hf_multiloss.inference.revisits import Revisit
 from hf_multiloss.models.layers.text import EncodedImages
@@ -29,3 +30,6 @@ class CaptionEvaluator(Evaluator):
     def finish(self, batches: Sequence[list[str]], revisit: Revisit) -> tuple[dict[str, float], list[str]]:
         captions = [caption for batch in batches for caption in batch]
         return caption_scores(captions, [case["references"] for case in self.cases()]), captions
+
+    def tallies(self) -> dict[str, Tally]:
+        return caption_tallies(self.predictions, [case["references"] for case in self.cases()])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from hf_multiloss.data.batches.ids import tokenize
 from hf_multiloss.data.records import Record, label_of
 from hf_multiloss.evaluation.evaluators.base import Evaluator
 from hf_multiloss.evaluation.metrics.recall import RANKS, Ranking
+from hf_multiloss.evaluation.metrics.tallies import Tally
 from hf_multiloss.inference.embeddings import embed_images
 from hf_multiloss.inference.reranking import LIKELIHOOD, NO_RERANKER, chosen_reranker, rerankers
 from hf_multiloss.inference.revisits import PairWork, Revisit, for_pairs
@@ -51,6 +52,8 @@ class RetrievalEvaluator(Evaluator):
 
     The prediction for a record is its class if the model classifies, else the text that is ranked first.
     """
+
+    _found: tuple[Items, dict[str, tuple[Tensor, Tensor]]]  # with each way's hits, plain and re-ranked
 
     @property
     def revisits_images(self) -> bool:
@@ -93,13 +96,39 @@ class RetrievalEvaluator(Evaluator):
             metrics = {"accuracy": fmean(hits), CHANCE + "accuracy": commonest, **metrics}
         return metrics, predictions
 
+    def tallies(self) -> dict[str, Tally]:
+        """A record has its own queries. The items among which they search stay the same."""
+        found = {}
+        if self._classifies:
+            cases = zip(self.predictions, self.cases(), strict=True)
+            found["accuracy"] = Tally([(name == case["references"][0], 1) for name, case in cases])
+        if not self._ranks:
+            return found
+        items, hits = self._found
+        texts = torch.tensor([len(self._texts_of(record)) for record in self.records])
+        record_of_pair = torch.arange(len(texts)).repeat_interleave(texts)
+        shares = 1 / items.image_of_record.bincount()[items.image_of_record, None].double()  # of equal images
+        for prefix, (of_images, of_texts) in hits.items():
+            by_image = of_images[items.image_of_record] * shares
+            by_text = torch.zeros_like(by_image).index_add(
+                0, record_of_pair, of_texts[items.to_text.right[:, 1]]
+            )
+            rows = torch.cat([by_image, by_text, shares, texts[:, None]], 1).tolist()
+            found |= {
+                prefix + name: Tally(rows, partial(_recall, name)) for name in (*RECALLS, "mean_recall")
+            }
+        return found
+
     def _rank(self, seen: Seen, revisit: Revisit) -> tuple[dict[str, float], list[str]]:
         items = self._items(seen)
         to_text, to_image = items.to_text, items.to_image
-        recalls = to_text.recall() + to_image.recall()
-        metrics = _named(recalls) | _named(to_text.chance() + to_image.chance(), CHANCE)
+        hits = {"": (to_text.hits(), to_image.hits())}
         if self.revisits_images:
-            metrics |= _named(self._reranked(items, revisit) or recalls, RERANKED)
+            hits[RERANKED] = self._reranked(items, revisit) or hits[""]
+        self._found, metrics = (items, hits), dict[str, float]()
+        for prefix, (of_images, of_texts) in hits.items():
+            metrics |= _named([*to_text.mean(of_images).tolist(), *to_image.mean(of_texts).tolist()], prefix)
+        metrics |= _named(to_text.chance() + to_image.chance(), CHANCE)
         metrics |= {ITC_AUROC: to_image.auroc(), CHANCE + ITC_AUROC: 0.5}
         best = to_text.best_items()
         return metrics, [items.texts[best[image]] for image in items.image_of_record.tolist()]
@@ -122,7 +151,7 @@ class RetrievalEvaluator(Evaluator):
             Ranking(texts, images, right.flip(1), text_of_pair.bincount()),
         )
 
-    def _reranked(self, items: Items, revisit: Revisit) -> list[float] | None:
+    def _reranked(self, items: Items, revisit: Revisit) -> tuple[Tensor, Tensor] | None:
         """None if the model is best off without."""
         if (name := chosen_reranker(self.model)) == NO_RERANKER:
             return None
@@ -135,7 +164,7 @@ class RetrievalEvaluator(Evaluator):
             )
             evidence = evidence - means[pairs[:, 1]]
         for_texts, for_images = evidence[copies].split([len(first), len(second)])
-        return items.to_text.recall(first, for_texts) + items.to_image.recall(second, for_images)
+        return items.to_text.hits(first, for_texts), items.to_image.hits(second, for_images)
 
     def _evidence(self, work: PairWork, pairs: Tensor, items: Items, revisit: Revisit) -> Tensor:
         """For (image, text) pairs."""
@@ -159,6 +188,11 @@ class RetrievalEvaluator(Evaluator):
     @cached_property
     def _classifies(self) -> bool:
         return self.model.is_trained("classifier") and all(label_of(one) is not None for one in self.records)
+
+
+def _recall(name: str, sums: Sequence[float]) -> float:
+    *hits, images, texts = sums
+    return _named([one / (images if index < len(RANKS) else texts) for index, one in enumerate(hits)])[name]
 
 
 def _named(recalls: list[float], prefix: str = "") -> dict[str, float]:

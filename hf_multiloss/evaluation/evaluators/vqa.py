@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_multiloss.data.records import Record, questions_of
 from hf_multiloss.evaluation.evaluators.base import Evaluator
+from hf_multiloss.evaluation.metrics.tallies import Tally
 from hf_multiloss.evaluation.metrics.vqa import metric_names, vqa_scores
 from hf_multiloss.inference.answers import Answerer
 from hf_multiloss.inference.revisits import Revisit
@@ -30,6 +31,15 @@ class AnswerEvaluator(Evaluator):
     def finish(self, batches: Sequence[list[str]], revisit: Revisit) -> tuple[dict[str, float], list[str]]:
         answers = [answer for batch in batches for answer in batch]
         return vqa_scores(answers, self._questions), answers
+
+    def tallies(self) -> dict[str, Tally]:
+        rows = {name: [[0.0, 0.0] for _ in self.records] for name in self.metric_names()}
+        asked = ((row, one) for row, record in enumerate(self.records) for one in record["questions"])
+        for answer, (row, question) in zip(self.predictions, asked, strict=True):
+            for name, accuracy in vqa_scores([answer], [question]).items():
+                rows[name][row][0] += accuracy
+                rows[name][row][1] += 1
+        return {name: Tally(own) for name, own in rows.items()}
 
     def _cases_of(self, record: Record) -> Iterator[dict[str, Any]]:
         for question in questions_of(record):

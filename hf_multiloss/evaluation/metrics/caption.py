@@ -3,10 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from statistics import fmean
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.evaluation.metrics.coco_tokens import tokenize
+from hf_multiloss.evaluation.metrics.tallies import Tally
 
 METRICS = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l", "cider")
 
@@ -39,11 +41,23 @@ def caption_scores(predictions: Sequence[str], references: Sequence[Sequence[str
     `references[i]` holds the references of `predictions[i]`; a bare string is one reference. CIDEr weighs
     an n-gram by its rarity among these references, so score a whole split at once: one image alone gets 0.
     """
+    tallies = caption_tallies(predictions, references)
+    return {
+        name: one.score(list(map(math.fsum, zip(*one.rows, strict=True)))) for name, one in tallies.items()
+    }
+
+
+def caption_tallies(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, Tally]:
+    """The same, image by image."""
     items = [
         (_Caption(prediction), [_Caption(text) for text in texts])
         for prediction, texts in zip(predictions, checked_references(predictions, references), strict=True)
     ]
-    return {**_bleu(items), "rouge_l": fmean(_rouge_l(*item) for item in items), "cider": _cider(items)}
+    counts = [_bleu_counts(*item) for item in items]
+    return {f"bleu{order}": Tally(counts, partial(_bleu, order)) for order in range(1, _MAX_ORDER + 1)} | {
+        "rouge_l": Tally([(_rouge_l(*item), 1) for item in items]),
+        "cider": Tally([(score, 1) for score in _cider(items)]),
+    }
 
 
 def checked_references(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -72,23 +86,25 @@ def checked_references(predictions: Sequence[str], references: Sequence[Sequence
     return checked
 
 
-def _bleu(items: list[_Item]) -> dict[str, float]:
-    """Corpus-level BLEU (Papineni et al., 2002), without smoothing."""
-    matched, proposed = [0] * _MAX_ORDER, [0] * _MAX_ORDER
-    reference_length = 0
-    for prediction, references in items:
-        # The closest length counts, and of two equally close the shorter.
-        reference_length += min((abs(r.length - prediction.length), r.length) for r in references)[1]
-        for order, counts in enumerate(prediction.ngrams):
-            proposed[order] += counts.total()
-            for ngram, count in counts.items():
-                matched[order] += min(count, max(r.ngrams[order].get(ngram, 0) for r in references))
+def _bleu_counts(prediction: _Caption, references: list[_Caption]) -> list[int]:
+    """The references' length, and then for each order the n-grams that match and all that it has."""
+    # The closest length counts, and of two equally close the shorter.
+    found = [min((abs(r.length - prediction.length), r.length) for r in references)[1]]
+    for order, counts in enumerate(prediction.ngrams):
+        allowed = (
+            min(count, max(r.ngrams[order].get(ngram, 0) for r in references))
+            for ngram, count in counts.items()
+        )
+        found += [sum(allowed), counts.total()]
+    return found
 
+
+def _bleu(order: int, sums: Sequence[float]) -> float:
+    """Corpus-level BLEU (Papineni et al., 2002), without smoothing."""
+    reference_length, matched, proposed = sums[0], sums[1::2], sums[2::2]
     brevity_penalty = math.exp(min(0, 1 - reference_length / max(proposed[0], 1)))
     precisions = [hits / max(total, 1) for hits, total in zip(matched, proposed, strict=True)]
-    return {
-        f"bleu{n}": brevity_penalty * math.prod(precisions[:n]) ** (1 / n) for n in range(1, _MAX_ORDER + 1)
-    }
+    return brevity_penalty * math.prod(precisions[:order]) ** (1 / order)
 
 
 def _rouge_l(prediction: _Caption, references: list[_Caption]) -> float:
@@ -113,12 +129,13 @@ def _common_subsequence_length(first: list[str], second: list[str]) -> int:
     return len(first) - row.bit_count()
 
 
-def _cider(items: list[_Item]) -> float:
+def _cider(items: list[_Item]) -> list[float]:
     """CIDEr-D (Vedantam et al., 2015): clipped TF-IDF cosines, with a penalty on the gap in length."""
-    return _CIDER_SCALE * fmean(_cider_of_order(items, order) for order in range(_MAX_ORDER))
+    by_order = (_cider_of_order(items, order) for order in range(_MAX_ORDER))
+    return [_CIDER_SCALE * fmean(scores) for scores in zip(*by_order, strict=True)]
 
 
-def _cider_of_order(items: list[_Item], order: int) -> float:
+def _cider_of_order(items: list[_Item], order: int) -> list[float]:
     images_with: Counter[_Ngram] = Counter()
     for _, references in items:
         images_with.update({ngram for r in references for ngram in r.ngrams[order]})
@@ -138,7 +155,7 @@ def _cider_of_order(items: list[_Item], order: int) -> float:
                 for r in references
             )
         )
-    return fmean(scores)
+    return scores
 
 
 def _clipped_cosine(predicted: dict[_Ngram, float], reference: dict[_Ngram, float]) -> float:

@@ -55,19 +55,23 @@ class Ranking:
 
     def recall(self, shortlist: Tensor | None = None, evidence: Tensor | None = None) -> list[float]:
         """At each of `RANKS`. A shortlist goes ahead of all other items, reordered by a re-ranker."""
+        return self.mean(self.hits(shortlist, evidence)).tolist()
+
+    def hits(self, shortlist: Tensor | None = None, evidence: Tensor | None = None) -> Tensor:
+        """(queries, ranks): the same for each query."""
         chances = []
         for start, scores in self._blocks():
             if shortlist is not None and evidence is not None:
                 inside, cells = _in_block(shortlist, start, len(scores))
                 scores[cells] = AHEAD_OF_ANY_COSINE + reranking_score(evidence[inside], scores[cells])
             chances.append(hit_chances(scores, self._is_right(start, scores)))
-        return self._mean(torch.cat(chances)).tolist()
+        return torch.cat(chances)
 
     def chance(self) -> list[float]:
         """The recalls of a random order."""
         right, taken = self.right.unique(dim=0)[:, 0].bincount()[:, None], torch.arange(max(RANKS)).double()
         wrong_here = (len(self.items) - right - taken).clamp(min=0) / (len(self.items) - taken).clamp(min=1)
-        return self._mean(1 - wrong_here.cumprod(1)[:, [rank - 1 for rank in RANKS]]).tolist()
+        return self.mean(1 - wrong_here.cumprod(1)[:, [rank - 1 for rank in RANKS]]).tolist()
 
     def auroc(self) -> float:
         """How often a query's right item is ahead of a wrong one. A tie counts half."""
@@ -77,9 +81,9 @@ class Ranking:
             wrong = scores.where(~right, torch.inf).sort(1).values
             beaten = sum(torch.searchsorted(wrong, scores, side=side) for side in ("left", "right")) / 2
             shares.append(((beaten * right).sum(1) / right.sum(1) / (~right).sum(1)).nan_to_num(0.5))
-        return float(self._mean(torch.cat(shares).double()))
+        return float(self.mean(torch.cat(shares).double()))
 
-    def _mean(self, of_queries: Tensor) -> Tensor:
+    def mean(self, of_queries: Tensor) -> Tensor:
         return self.weights.double() @ of_queries / self.weights.sum()
 
     def _is_right(self, start: int, scores: Tensor) -> Tensor:

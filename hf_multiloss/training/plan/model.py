@@ -11,12 +11,18 @@ from hf_multiloss.common.errors import InputError, counted
 from hf_multiloss.data.batches.collator import ImageTextCollator
 from hf_multiloss.data.records import Records, kind_of, without_images
 from hf_multiloss.inference.captions import search_settings
+from hf_multiloss.inference.spelling import learn_spelling
 from hf_multiloss.models.base import MultiLossModel
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.dual_encoder import DualEncoder
 from hf_multiloss.models.lora import add_adapter
 from hf_multiloss.models.text_limits import limits_of
-from hf_multiloss.models.vocabulary import extend_vocabulary, fit_first_token, fit_special_tokens
+from hf_multiloss.models.vocabulary import (
+    can_be_extended,
+    extend_vocabulary,
+    fit_first_token,
+    fit_special_tokens,
+)
 from hf_multiloss.objective.loss import Loss
 from hf_multiloss.tasks import CAPTION, RETRIEVAL, SEARCH_FLAGS, VQA, Task, task_called
 from hf_multiloss.training.arguments import MultiLossArguments
@@ -99,6 +105,9 @@ def fit_to_texts(model: Any, processor: Any, args: MultiLossArguments, data: Run
                 args.say("So the word embeddings train in full. --extend_vocabulary False avoids both.")
         if new or accents != getattr(tokenizer, "strip_accents", None):  # one [UNK] may now be many tokens
             data.check(model.task.texts, limits_of(model, processor))
+    if data.records is not None and "text_decoder" in model.losses.parts:
+        learns = can_be_extended(tokenizer) and not model.task.answers
+        model.contents.spelling = (learn_spelling(tokenizer, data.surveys[0].texts) if learns else {}) or None
     if model.task.writes or "text_decoder" in model.losses.parts:
         settings = partial(search_settings, model, limits_of(model, processor).prompt_tokens)
         given = {name: getattr(args, name) for name in SEARCH_FLAGS}

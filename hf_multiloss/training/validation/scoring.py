@@ -1,5 +1,6 @@
 """One pass over evaluation data. In every set-up, each process gets the same results."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -12,6 +13,8 @@ from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.precision import autocast
 from hf_multiloss.common.processes import gather_rounds
 from hf_multiloss.common.transfers import upload_batch
+from hf_multiloss.data.bad_records import Survey, describe
+from hf_multiloss.data.batches.samplers import StepSampler
 from hf_multiloss.data.records import Records, without_images
 from hf_multiloss.evaluation.evaluators.base import Evaluator
 from hf_multiloss.evaluation.evaluators.caption import CaptionEvaluator
@@ -19,13 +22,16 @@ from hf_multiloss.evaluation.evaluators.matching import MatchingEvaluator
 from hf_multiloss.evaluation.evaluators.retrieval import RetrievalEvaluator
 from hf_multiloss.evaluation.evaluators.vqa import AnswerEvaluator
 from hf_multiloss.models.layers.text import EncodedImages
+from hf_multiloss.models.text_limits import limits_of
 from hf_multiloss.training.arguments import MultiLossArguments
-from hf_multiloss.training.step.broken_records import BadRecords
+from hf_multiloss.training.step.broken_records import BadRecords, CarefulCollator
 from hf_multiloss.training.step.feature_cache import FeatureCache, encode
 from hf_multiloss.training.step.loader import StepLoader
 from hf_multiloss.training.step.micro_batches import LossLog, place_in_step
 
 MOST_BYTES_OF_KEPT_STATES = 2**30
+# ITC and ITM depend on how many pairs they compare, so evaluation fixes that whatever the batch size.
+RECORDS_PER_EVALUATION_STEP = 32
 
 
 class ImageStates:
@@ -48,6 +54,21 @@ class ImageStates:
         if self._room < 0:
             for batch in islice(self._loader, len(self._kept), None):
                 yield batch["image_keys"], self.of(batch)
+
+
+def evaluation_loader(
+    model: Any, processor: Any, records: Records, collate: Callable[..., Any], args: MultiLossArguments
+) -> StepLoader:
+    survey = Survey.of(records, model.task.texts, limits_of(model, processor), check_files=False)
+    if survey.problems:  # none can be skipped, since each record needs its prediction
+        raise InputError(describe("The evaluation data", list(survey.problems.values())))
+    # As many rounds as the batch size needs, in batches that give every process a part of each.
+    share = math.ceil(RECORDS_PER_EVALUATION_STEP / args.world_size)
+    batch_size = math.ceil(share / math.ceil(share / args.per_device_eval_batch_size))
+    sizes = len(records), RECORDS_PER_EVALUATION_STEP, batch_size
+    sampler = StepSampler(*sizes, args.process_index, args.world_size)
+    careful = CarefulCollator.of(collate, model, processor, records, trains=False)
+    return StepLoader(records, sampler, careful, args, survey)
 
 
 @torch.no_grad()
@@ -94,16 +115,14 @@ def run_evaluation(
                 one for index, one in enumerate(evaluator.records) if index not in bad.indices
             ]
         metrics = log.take_means()
-        predictions: list[str] = []
         if with_losses:
             weights = model.losses.weights
             metrics["loss"] = sum(weight * metrics[f"loss_{name}"] for name, weight in weights.items())
         results = zip(*(one for one in gather_rounds(found) if one is not None), strict=True)
         for evaluator, parts in zip(active, results, strict=True):
-            scores, texts = evaluator.finish(parts, states.revisit)
+            scores, evaluator.predictions = evaluator.finish(parts, states.revisit)
             metrics |= scores
-            predictions = texts if evaluator is evaluators[0] else predictions
-    return metrics | ({"skipped_images": bad.skipped} if bad.skipped else {}), predictions
+    return metrics | ({"skipped_images": bad.skipped} if bad.skipped else {}), list(evaluators[0].predictions)
 
 
 def evaluators_for(model: Any, processor: Any, records: Records, args: Any) -> list[Evaluator]:

@@ -1,6 +1,5 @@
 """Evaluating, and remembering the scores."""
 
-import math
 import random
 from collections.abc import Callable, Mapping
 from itertools import takewhile
@@ -12,23 +11,16 @@ from transformers import EvalPrediction, TrainerState
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_multiloss.common.chance import FEWEST_IMAGES_TO_JUDGE, ITC_AUROC, ITM_AUROC, at_chance
-from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.bad_records import Survey, describe
-from hf_multiloss.data.batches.samplers import StepSampler
 from hf_multiloss.data.records import Records, without_images
 from hf_multiloss.evaluation.evaluators.rerankers import TRIAL_IMAGES, RerankerTrial
 from hf_multiloss.evaluation.evaluators.retrieval import RERANKED
 from hf_multiloss.inference.reranking import ITM, NO_RERANKER
-from hf_multiloss.models.text_limits import limits_of
 from hf_multiloss.training.arguments import MultiLossArguments
 from hf_multiloss.training.hardware.model_handle import ModelHandle
-from hf_multiloss.training.step.broken_records import BadRecords, CarefulCollator
+from hf_multiloss.training.step.broken_records import BadRecords
 from hf_multiloss.training.step.feature_cache import FeatureCache
 from hf_multiloss.training.step.loader import StepLoader
-from hf_multiloss.training.validation.scoring import evaluators_for, run_evaluation
-
-# ITC and ITM depend on how many pairs they compare, so evaluation fixes that whatever the batch size.
-RECORDS_PER_EVALUATION_STEP = 32
+from hf_multiloss.training.validation.scoring import evaluation_loader, evaluators_for, run_evaluation
 
 
 class Occasion(NamedTuple):
@@ -48,17 +40,7 @@ class Validator:
         self._scores: dict[str, float] = {}  # those taken outside training
 
     def loader(self, records: Records, collate: Callable[..., Any]) -> StepLoader:
-        args, model = self._args, self._model.plain
-        survey = Survey.of(records, model.task.texts, limits_of(model, self._processor), check_files=False)
-        if survey.problems:  # none can be skipped, since each record needs its prediction
-            raise InputError(describe("The evaluation data", list(survey.problems.values())))
-        # As many rounds as the batch size needs, in batches that give every process a part of each.
-        share = math.ceil(RECORDS_PER_EVALUATION_STEP / args.world_size)
-        batch_size = math.ceil(share / math.ceil(share / args.per_device_eval_batch_size))
-        sizes = len(records), RECORDS_PER_EVALUATION_STEP, batch_size
-        sampler = StepSampler(*sizes, args.process_index, args.world_size)
-        careful = CarefulCollator.of(collate, model, self._processor, records, trains=False)
-        return StepLoader(records, sampler, careful, args, survey)
+        return evaluation_loader(self._model.plain, self._processor, records, collate, self._args)
 
     def evaluate(
         self,

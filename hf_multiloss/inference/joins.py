@@ -1,9 +1,6 @@
-"""Token ids back to text as people write it."""
+"""Where English, Chinese and Japanese usually have no space between two tokens."""
 
 import re
-from typing import Any
-
-from torch import Tensor
 
 from hf_multiloss.common.cjk import UNSPACED
 
@@ -32,10 +29,3 @@ def join_words(text: str) -> str:
     for pattern, replacement in _JOINS:
         text = pattern.sub(replacement, text)
     return text
-
-
-def decode(tokenizer: Any, sequences: Tensor) -> list[str]:
-    """Leaves out padding and markers. `[UNK]` stays, since it stands for a word that is lost."""
-    markers = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-    rows = [[token for token in row if token not in markers] for row in sequences.tolist()]
-    return [join_words(tokenizer.decode(row, clean_up_tokenization_spaces=False)) for row in rows]
