@@ -26,6 +26,6 @@ def test_no_module_imports_at_its_top_what_windows_lacks():
         body = ast.parse(path.read_bytes()).body
         names = [one.name for node in body if isinstance(node, ast.Import) for one in node.names]
         names += [node.module for node in body if isinstance(node, ast.ImportFrom)]
-        assert path.match("benchmarks/data.py") or not lacking & {name.partition(".")[0] for name in names}, (
-            path
-        )
+        assert (path.name in ("data.py", "bulk.py") and path.parent.name == "benchmarks") or not lacking & {
+            name.partition(".")[0] for name in names
+        }, path

@@ -41,9 +41,11 @@ def names_beside(file: Path) -> Path | None:
 def parallel_table(file: Path, names_file: Path) -> Table:
     """Each name has the same number of captions."""
     names = [line for _, line in read_lines(names_file)]
-    # An empty line may be an empty caption, and then holds the later ones in their places.
+    # An empty line may be an empty caption, which holds the later ones in their places.
+    filled = list(read_lines(file))
     with_empty = list(enumerate(read_text(file).removesuffix("\n").split("\n"), start=1))
-    lines = next((one for one in (with_empty, list(read_lines(file))) if len(one) % len(names) == 0), None)
+    readings = filled, with_empty[: filled[-1][0]], with_empty
+    lines = next((one for one in readings if len(one) % len(names) == 0), None)
     if lines is None:
         raise InputError(
             f"{file}: its {len(with_empty):,} lines cannot be shared among the {len(names):,} names of "

@@ -193,6 +193,11 @@ def test_ambiguity_is_named(make, files, images, cause):
         load_image_text(make(files, images))
 
 
+@pytest.mark.parametrize("text", [f"{DOG}\n{CAT}\n\n\n", f"{DOG}\n\n{CAT}\n\n"])
+def test_empty_lines_shift_no_caption_of_two_lists(make, text):
+    assert read(make({"caps.txt": text, "names.txt": "a.jpg\nb.jpg"})) == BOTH
+
+
 def test_a_conversation_in_parts_loses_its_system_turn_and_image_mark(make):
     turns = [
         {"role": "system", "content": "Be brief."},
