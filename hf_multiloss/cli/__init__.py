@@ -98,6 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     evaluate.add_argument("--split", help="by default test, or else validation, or else all there is")
     evaluate.add_argument("--format", choices=["text", "json"], default="text")
     evaluate.add_argument("--report", metavar="FILE", help="also write a page with the worst predictions")
+    evaluate.add_argument("--answers_file", help="pick from its lines, or from its JSON list")
     evaluate.add_argument("--labels_file", help="a table of image and label")
     evaluate.add_argument("--max_eval_samples", type=int, help="score a random subset of this many images")
     evaluate.add_argument(
@@ -114,7 +115,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     push = command("push", commands.run_push, "publish a finished run on the Hub, with its card")
     push.add_argument("run_folder", metavar="RUN", help="a run's folder")
-    push.add_argument("repo", metavar="REPO", nargs="?", help="by default the folder's name")
+    push.add_argument(
+        "repo", metavar="REPO", nargs="?", help="a recipe's --hub_model_id; by default the folder's name"
+    )
     push.add_argument(
         "--hub_private_repo",
         type=str.lower,

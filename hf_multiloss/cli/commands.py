@@ -81,11 +81,11 @@ def run_report(options: argparse.Namespace) -> None:
 
 
 def run_predict(options: argparse.Namespace) -> None:
-    from hf_multiloss.data.images import find_images
+    from hf_multiloss.data.images import image_names
 
     if not (options.images or options.index):
         raise InputError("Give image files or folders after the model, or an --index to search.")
-    files = list(map(str, find_images(options.images)))
+    files = image_names(options.images)
 
     from hf_multiloss.cli.predict import Inputs, predict_rows
     from hf_multiloss.inference.predictor import Predictor

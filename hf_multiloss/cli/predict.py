@@ -111,6 +111,8 @@ def _search(
     **options: Any,
 ) -> Rows:
     queries: list[Any] = [*query, *map(Path, query_image)]
+    if not (queries or inputs.files):
+        raise InputError("Give a --query or --query_image to search for, or images to add to the index.")
     for one in queries if inputs.files else ():  # before any image is encoded
         predictor.ranker(one, **options)
     known = SearchIndex(predictor, index)

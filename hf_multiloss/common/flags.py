@@ -1,12 +1,15 @@
 """Declaring flags, and what it means to give one twice."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import field
 from functools import cache
 from typing import Any
+
+from hf_multiloss.common.folders import user_path
 
 # A second one of these may well be meant to add to the first.
 ONLY_ONCE = r"dataset_config_name|config|prompt|losses|loss_(weights|schedule)|\w+_(file|folder|columns?)"
@@ -42,8 +45,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def listed(value: Any) -> list[str]:
-    """The values of a flag that may be repeated, each once."""
-    return list(dict.fromkeys(value)) if isinstance(value, list) else [] if value is None else [value]
+    """The places that a flag names which may be repeated, each once however it is spelled."""
+    values = value if isinstance(value, list) else [] if value is None else [value]
+    return list({os.path.realpath(user_path(one)): one for one in values}.values())
 
 
 def overridden(*lists: Sequence[str]) -> list[str]:

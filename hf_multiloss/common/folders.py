@@ -14,9 +14,14 @@ def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def files_under(top: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    return sorted(
-        folder / name for folder, names in walk(top) for name in names if name.lower().endswith(suffixes)
-    )
+    return list(map(Path, names_under(top, suffixes)))
+
+
+def names_under(top: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """The same as texts, which is several times as fast."""
+    starts = ((str(folder / "_")[:-1], names) for folder, names in walk(top))
+    found = (start + name for start, names in starts for name in names if name.lower().endswith(suffixes))
+    return sorted(found, key=lambda path: os.path.normcase(path).replace(os.sep, "\0"))
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:

@@ -9,7 +9,8 @@ from hf_multiloss.common.errors import InputError
 LOGS, METRICS, PREDICTIONS = "trainer_state.json", "all_results.json", "predictions.jsonl"
 REPORT, THUMBNAILS, MISFITS = "report.html", "thumbnails.json", "worst_training_captions.json"
 SETTINGS = "multiloss_settings.json"  # what a card says of the run
-RESULTS = (SETTINGS, METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS, THUMBNAILS, MISFITS)
+SPELLING = "multiloss_spelling.json"  # a part of the model
+RESULTS = (METRICS, PREDICTIONS, f"test_{PREDICTIONS}", LOGS, THUMBNAILS, MISFITS)
 FACTS, RUN_STATE = "multiloss_run.json", "loss_state.safetensors"  # in a checkpoint that can resume
 HEAD_SAMPLE = "head_sample.safetensors"  # so is this, with training texts
 SHARDS = "model-?????-of-?????.safetensors"

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hf_multiloss.common.keys import stable_key
+
 STAGING, LEAVING = "_writing", "_removing"
 CONFIG = "config.json"
 _OUTDATED, _REPLACED = ".outdated", ".replaced"
@@ -59,7 +61,7 @@ def finish_writing(folder: Path, name: str = STAGING) -> None:
 
 def write_whole(target: Path, text: str) -> None:
     # In a place of its own, since a run may be writing to the same folder.
-    with staged(target.parent, f".{target.name}.{os.getpid()}") as stage:
+    with staged(target.parent, f".{stable_key(target.name)}.{os.getpid()}") as stage:
         (stage / target.name).write_text(text, "utf-8", "replace")  # a file's name may not be Unicode
 
 

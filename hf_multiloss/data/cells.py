@@ -8,11 +8,26 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 MAX_TEXT_LENGTH = 20_000
 
 # Numbers stay as written, so that a caption 3.50 keeps its zero and the id 7 equals the id "7".
-JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+_decoder = partial(
+    json.JSONDecoder, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+)
+JSON = _decoder()
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise json.JSONDecodeError(f'the key "{key:.60}" stands twice, so give it one list', "", 0)
+    return found
+
+
+# Where the keys are images, a repeated one would lose a row.
+JSON_WITHOUT_REPEATS = _decoder(object_pairs_hook=_without_repeats)
 
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _NUMBER = r"-?\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?(?=[\s,\]])"

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.common.folders import files_under
+from hf_multiloss.common.folders import names_under
 
 ImageSource = str | os.PathLike[str] | Image.Image | dict[str, Any]
 
@@ -78,16 +78,21 @@ def content_id(source: ImageSource | None) -> str:
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Returns the files as given and, for each folder, the images anywhere under it, sorted."""
+    return list(map(Path, image_names(paths)))
+
+
+def image_names(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """The same as texts."""
     found = []
     for path in map(Path, paths):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder. Check the path.")
-        found += _images_under(path) if path.is_dir() else [path]
+        found += _images_under(path) if path.is_dir() else [str(path)]
     return found
 
 
-def _images_under(top: Path) -> list[Path]:
-    images = files_under(top, IMAGE_SUFFIXES)
+def _images_under(top: Path) -> list[str]:
+    images = names_under(top, IMAGE_SUFFIXES)
     if not images:
         raise InputError(
             f"{top}: no images in this folder or under it (looked for {', '.join(IMAGE_SUFFIXES)}). "

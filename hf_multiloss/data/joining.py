@@ -1,5 +1,6 @@
 """Several sources as one."""
 
+import warnings
 from collections.abc import Sequence
 
 from datasets import Dataset, Image, concatenate_datasets
@@ -9,6 +10,7 @@ from hf_multiloss.data.arrow import with_columns
 from hf_multiloss.data.load import Reading, Source, read_source
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.records import has_image_paths
+from hf_multiloss.data.rows import PLACES
 from hf_multiloss.data.splits import hold_out
 
 
@@ -32,6 +34,10 @@ def read_joined(sources: Sequence[Source], options: DataOptions) -> Reading:
     source = " and ".join(str(one.source) for one in readings)
     if parts and not {"captions", "questions"} & {*columns}:
         raise InputError(f"{source}: some have captions and some questions. Give sets of one kind.")
+    if lost := {name for part in parts for name in part.column_names} - {*columns, *PLACES.values()}:
+        warnings.warn(
+            f"{source}: only some have {' or '.join(sorted(lost))}, so that is not used.", stacklevel=2
+        )
     return Reading(
         source,
         {split: _joined([one.select_columns(columns) for one in own]) for split, own in by_split.items()},
@@ -41,9 +47,9 @@ def read_joined(sources: Sequence[Source], options: DataOptions) -> Reading:
 
 
 def marked(reading: Reading, mark: str) -> Reading:
-    """Two sources may each have a 0001.jpg, so its `image_id` becomes "2:0001.jpg"."""
+    """Two sources may each have a 0001.jpg, so its `image_id` becomes "2/0001.jpg"."""
     data = {
-        split: with_columns(records, [{"image_id": f"{mark}:{one}"} for one in records["image_id"][:]])
+        split: with_columns(records, [{"image_id": f"{mark}/{one}"} for one in records["image_id"][:]])
         for split, records in reading.data.items()
     }
     return reading._replace(data=data)

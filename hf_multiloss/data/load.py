@@ -189,4 +189,4 @@ def _open_path(path: Any, options: DataOptions, streaming: bool) -> dict[str, An
     # The names of folders are the texts only where nothing else could be.
     if not (unread := plain.unread_files()) and not search.has_tables and (found := plain.classes()):
         return found
-    raise search.refusal(unread)
+    raise search.refusal(unread, plain.has_classes and bool(unread))

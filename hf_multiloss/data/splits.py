@@ -78,7 +78,9 @@ def hold_out_by_position(records: Dataset, seed: int) -> tuple[Dataset, Dataset]
 
 def split_to_score(source: object, data: Mapping[str, Any], name: str | None = None) -> tuple[str, Any]:
     """By default test, or else validation, or else all. Validation may be the images that a run holds out."""
-    name = name or next((one for one in ("test", "validation", "train") if one in data), next(iter(data)))
+    name = name or next(
+        (one for one in ("test", "validation", "train") if one in data), next(iter(data), "test")
+    )
     name = name if name in data else split_for(name)
     if name in data:
         return name, data[name]

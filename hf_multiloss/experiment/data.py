@@ -145,8 +145,9 @@ def _with_other_set(
     """The data options are those of the training data, so they do not apply."""
     other, data = marked(read_source(source, DataOptions()), name), dict(reading.data)
     if other.data and data:
+        trains = len(listed([*recipe.sources, source])) == len(recipe.sources)
         split, records = split_to_score(
-            source, other.data, "validation" * (source in recipe.sources and "test" not in other.data)
+            source, other.data, "validation" * (trains and "test" not in other.data)
         )
         data[name] = sample(records, recipe.max_eval_samples, args.sampling_seed)
         args.say(f"{name} is the {split} split of {source}.")

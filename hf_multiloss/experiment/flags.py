@@ -113,6 +113,8 @@ def parse_flags(
         raise InputError("A stream has no length, so --streaming needs --max_steps.")
     if recipe.streaming and (recipe.sources[1:] or recipe.eval_dataset_name):
         raise InputError("--streaming reads one dataset. Leave it out, or give only one.")
+    if recipe.hold_out_by_position and recipe.sources[1:]:
+        raise InputError("--hold_out_by_position repeats a run on one dataset. Leave it out.")
     if recipe.answers_file is not None:
         args.answer_candidates = [*(args.answer_candidates or []), *read_candidates(recipe.answers_file)]
     # The trainer would refuse these too, but only once the data is read and the model loaded.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +76,10 @@ def push(
             config["multiloss"]["run"] = model.contents.run
             write_whole(folder / CONFIG, json.dumps(config, indent=2) + "\n")
         files = (
-            one for pattern in (*OUR_MODEL, *ADAPTER_FILES) for one in folder.glob(pattern) if one.is_file()
+            one
+            for pattern in (*OUR_MODEL, *ADAPTER_FILES)
+            for one in folder.glob(pattern)
+            if one.is_file() and one.name != SETTINGS
         )
         publisher.push(
             folder, [one.relative_to(folder).as_posix() for one in files], outcome, "End of training"
@@ -88,9 +92,15 @@ def _outcome_of(folder: Path) -> Outcome:
     has_logs = (folder / LOGS).exists() or checkpoints(folder)
     [run] = read_runs([folder]) if has_logs else [Run(folder.name, folder, [], {})]
     weights = {name: ("", points[0][1]) for name, points in run.named("weight_").items()}
-    saved: Any = {"settings": {"steps": run.steps or None}, "losses": weights} | read_object(
-        folder / SETTINGS
+    saved = read_object(folder / SETTINGS)
+    results = {name: value for name, value in run.results.items() if not re.match(r"[a-z]+_set\d+_", name)}
+    in_order = saved.get("scores", {})
+    is_part_of_a_run = folder.resolve() in checkpoints(folder.resolve().parent) or (folder / EARLIER).exists()
+    return Outcome(
+        saved.get("settings", {"steps": run.steps or None}),
+        saved.get("losses", weights),
+        {name: results[name] for name in [*in_order, *results] if name in results} or in_order,
+        run.logs,
+        (folder / ADAPTER_FOLDER).is_dir(),
+        is_part_of_a_run or saved.get("is_unfinished", bool(run.planned_steps)),
     )
-    is_unfinished = bool(run.planned_steps) or (folder / EARLIER).exists()
-    has_adapter = (folder / ADAPTER_FOLDER).is_dir()
-    return Outcome(saved["settings"], saved["losses"], run.results, run.logs, has_adapter, is_unfinished)

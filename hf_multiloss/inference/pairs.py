@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from PIL import Image
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.images import ImageSource, find_images
+from hf_multiloss.data.images import IMAGE_SUFFIXES, ImageSource, image_names
 
 Images = ImageSource | Iterable[ImageSource]
 Texts = str | Iterable[str]
@@ -21,8 +21,13 @@ class ImageOfPairs(NamedTuple):
 def each_image(images: Images) -> Iterator[Any]:
     one = isinstance(images, str | os.PathLike | Image.Image | dict)
     for source in cast(Iterable, [images] if one else images):
-        is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112 (never raises)
-        yield from map(str, find_images([source])) if is_folder else [source]
+        may_be_folder = isinstance(source, str | os.PathLike) and not str(source).lower().endswith(
+            IMAGE_SUFFIXES
+        )
+        if may_be_folder and os.path.isdir(source):  # noqa: PTH112 (it never raises)
+            yield from image_names([source])
+        else:
+            yield source
 
 
 def each_text(texts: Texts) -> list[str]:

@@ -2,6 +2,8 @@
 
 import os
 import time
+import warnings
+from functools import cache
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ SECONDS_BETWEEN_SAVES = 120
 VALUES_SAMPLED = 256  # of each weight, to tell models apart
 
 Stamp = tuple[int, int]  # a file's size, and the time of its last change
+GONE = -1, -1
 
 
 class SearchIndex:
@@ -48,9 +51,7 @@ class SearchIndex:
 
         `on_broken` gets the error of each image that cannot be read, which is then passed over.
         """
-        known = dict(zip(self._paths, map(tuple, self._stamps.tolist()), strict=True))
-        stamps = {path: _stamp(path) for path in _full_paths(images)}
-        stale = {path: stamp for path, stamp in stamps.items() if known.get(path) != stamp}
+        stale = self._stale(_full_paths(images))
         self._keep([path not in stale for path in self._paths] if stale else None)
         files = readable(tqdm(stale, "Indexing", unit="image", delay=1), on_broken)
         before, saved, waiting = len(self), time.monotonic(), []
@@ -72,7 +73,10 @@ class SearchIndex:
         among: Images | None = None,
         batch_size: int = BATCH_SIZE,
     ) -> list[Hit]:
-        """As `Predictor.search`, among all indexed files that still exist, or `among` some of them."""
+        """As `Predictor.search`, among all indexed files or `among` some of them.
+
+        If a hit among all has changed or gone, the whole index is first brought up to date.
+        """
         rank = self._predictor.ranker(query, top_k, rerank, batch_size)
         if among is not None:
             given = list(map(os.fspath, each_image(among)))
@@ -81,9 +85,17 @@ class SearchIndex:
             chosen = self._embeddings if len(rows) == len(self) else self._embeddings[rows]
             return rank(chosen, [name_of[self._paths[row]] for row in rows])
         best = self._predictor.ranker(query, max(top_k, rerank))(self._embeddings, self._paths)
-        if not all(Path(str(hit.image)).exists() for hit in best):
-            self._keep([Path(path).exists() for path in self._paths])
+        if self._stale([str(hit.image) for hit in best]):
+            self._keep([_stamp(path) != GONE for path in self._paths])
+            if not self._paths:
+                raise InputError("None of the indexed images is where it was. Give their folder again.")
+            self.add(self._paths, batch_size, lambda error: warnings.warn(str(error), stacklevel=2))
         return rank(self._embeddings, self._paths)
+
+    def _stale(self, paths: list[str]) -> dict[str, Stamp]:
+        """Those that are new or have changed, each with its present stamp."""
+        known = dict(zip(self._paths, zip(*self._stamps.T.tolist(), strict=True), strict=True))
+        return {path: stamp for path in paths if (stamp := _stamp(path)) != known.get(path)}
 
     def _keep(self, stays: list[bool] | None) -> None:
         if stays and not all(stays):
@@ -132,18 +144,19 @@ class SearchIndex:
 
 def _full_paths(images: Images) -> list[str]:
     """As texts, since `Path` would take most of a search's time."""
-    home = f"{Path.cwd()}{os.sep}"
     sources = list(each_image(images))
     if not all(isinstance(one, str | os.PathLike) for one in sources):
         raise InputError("An index holds image files. Give paths or folders.")
-    return [os.path.normpath(one if os.path.isabs(one) else home + os.fspath(one)) for one in sources]  # noqa: PTH117
+    full_folder = cache(lambda folder: os.path.join(os.path.abspath(folder), ""))  # noqa: PTH100, PTH118
+    parts = (os.fspath(one).replace("/", os.sep).rpartition(os.sep) for one in sources)
+    return [full_folder(folder + mark) + name for folder, mark, name in parts]
 
 
 def _stamp(path: str) -> Stamp:
     try:
         facts = os.stat(path)  # noqa: PTH116
     except OSError:  # opening it will say why
-        return -1, -1
+        return GONE
     return facts.st_size, facts.st_mtime_ns
 
 

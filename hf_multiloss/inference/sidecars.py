@@ -1,5 +1,6 @@
 """Captions as text files beside their images, which `--dataset_name` reads as they are."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -68,15 +69,22 @@ def each_sidecar(
     """As each is written."""
     if suffix not in SIDECARS:
         raise InputError(f'A caption file ends in {" or ".join(SIDECARS)}, and not in "{suffix}".')
-    stems_in = lru_cache(maxsize=16)(_image_stems)
+    names_in = lru_cache(maxsize=16)(_names_in)
+
+    def has_captions(image: Path) -> bool:
+        """In any file that training would read, so that no written caption joins a person's."""
+        names, _ = names_in(image.parent)
+        return any(
+            f"{start}.{end}".casefold() in names for start in (image.stem, image.name) for end in SIDECARS
+        )
 
     def target_of(image: Path) -> Path:
         # "a.jpg" and "a.png" cannot share "a.txt".
         long, short = image.with_name(f"{image.name}.{suffix}"), image.with_suffix(f".{suffix}")
-        is_shared = stems_in(image.parent)[image.stem.casefold()] > 1
-        return long if long.exists() or is_shared else short
+        is_shared = names_in(image.parent)[1][image.stem.casefold()] > 1
+        return long if is_shared or os.path.exists(long) else short  # noqa: PTH110 (the name may be too long)
 
-    waiting = (file for file in files if overwrite or not target_of(Path(file)).exists())
+    waiting = (file for file in files if overwrite or not has_captions(Path(file)))
     for file, captions in captioned(predictor, readable(waiting, on_broken), batch_size, **options):
         target = target_of(Path(file))
         try:
@@ -89,6 +97,7 @@ def each_sidecar(
             ) from error
 
 
-def _image_stems(folder: Path) -> Counter[str]:
-    files = folder.iterdir() if folder.is_dir() else ()
-    return Counter(one.stem.casefold() for one in files if one.suffix.lower() in IMAGE_SUFFIXES)
+def _names_in(folder: Path) -> tuple[set[str], Counter[str]]:
+    """All its names in lower case, and how many images have each stem."""
+    names = [one.name.casefold() for one in folder.iterdir()] if folder.is_dir() else []
+    return set(names), Counter(name.rpartition(".")[0] for name in names if name.endswith(IMAGE_SUFFIXES))

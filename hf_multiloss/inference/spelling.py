@@ -1,8 +1,8 @@
 """The case, spaces and marks that a WordPiece tokenizer drops, learned from the training captions.
 
 Each word has a gap before it and a shape. Both are looked up by ever wider contexts, the widest being the
-whole caption, and a context is kept only where the narrower ones would be wrong. The table goes wherever the
-model goes, so it holds hashes of the contexts and changes to single characters, and no word.
+whole caption, and a context is kept only where the narrower ones would be wrong. The table holds hashes of
+the contexts, from which a word list would recover names. So it goes to no public repository.
 """
 
 import json
@@ -41,19 +41,24 @@ class Place(NamedTuple):
         return self.before in ("", ".", "!", "?")
 
 
-Context = Callable[[Place], Any]  # None where it does not apply
-WIDE: tuple[Context, ...] = (lambda at: at[:2], lambda at: at[:3], lambda at: at.whole)
-CONTEXTS: dict[str, tuple[Context, ...]] = {
+class Context(NamedTuple):
+    key: Callable[[Place], Any]  # None where it does not apply
+    # For a habit that carries over to other words: it must be seen with two of these.
+    varies: Callable[[Place], str] | None = None
+
+
+WIDE = Context(lambda at: at[:2]), Context(lambda at: at[:3]), Context(lambda at: at.whole)
+CONTEXTS = {
     "gap": (
-        lambda at: len(at.before) > CUT_LENGTH // 2 or None,
-        lambda at: at.before if at.word and not at.before.isalnum() else None,
-        lambda at: (at.word, not at.before),
+        Context(lambda at: len(at.before) > CUT_LENGTH // 2 or None),
+        Context(lambda at: at.before if at.word and not at.before.isalnum() else None, lambda at: at.word),
+        Context(lambda at: (at.word, not at.before), lambda at: at.before),
         *WIDE,
     ),
     "shape": (
-        lambda at: (at.opens, not at.before) if at.word[:1].islower() else None,
-        lambda at: at.word,
-        lambda at: (at.word, at.opens),
+        Context(lambda at: (at.opens, not at.before) if at.word[:1].islower() else None, lambda at: at.word),
+        Context(lambda at: at.word),
+        Context(lambda at: (at.word, at.opens)),
         *WIDE,
     ),
 }
@@ -67,7 +72,7 @@ def learn_spelling(tokenizer: Any, captions: Collection[str]) -> dict[str, str]:
     table = defaultdict(list)
     for kind, guesses, truths in (("gap", usual_gaps, gaps), ("shape", [AS_IT_IS] * len(places), shapes)):
         for level, context in enumerate(CONTEXTS[kind] if guesses != truths else ()):
-            for key, value in _corrections(list(map(context, places)), guesses, truths).items():
+            for key, value in _corrections(context, places, guesses, truths).items():
                 table[value].append(_hashed(kind, level, key))
     return {value: " ".join(sorted(hashes)) for value, hashes in sorted(table.items())}
 
@@ -86,7 +91,7 @@ def _spelled(tokens: Sequence[str], table: Table) -> str:
 
     def look_up(kind: str, at: Place, guess: str) -> str:
         for level, context in enumerate(CONTEXTS[kind]):
-            if (key := context(at)) is not None:
+            if (key := context.key(at)) is not None:
                 guess = known.get(_hashed(kind, level, key), guess)
         return guess
 
@@ -96,8 +101,11 @@ def _spelled(tokens: Sequence[str], table: Table) -> str:
     )
 
 
-def _corrections(keys: list[Any], guesses: list[str], truths: list[str]) -> dict[Any, str]:
+def _corrections(
+    context: Context, places: list[Place], guesses: list[str], truths: list[str]
+) -> dict[Any, str]:
     """The commonest truth for each key where that is right more often than the guesses, which it replaces."""
+    keys = list(map(context.key, places))
     doubtful = {key for key, guess, truth in zip(keys, guesses, truths, strict=True) if guess != truth} - {
         None
     }
@@ -108,6 +116,10 @@ def _corrections(keys: list[Any], guesses: list[str], truths: list[str]) -> dict
     found = {}
     for key, own in rows.items():
         [(value, count)] = Counter(truths[row] for row in own).most_common(1)
+        if varies := context.varies:
+            neighbours = {varies(places[row]) for row in own if truths[row] == value}
+            if len(neighbours) < 2 or value.startswith("["):  # changes to characters suit only their own word
+                continue
         if count > sum(guesses[row] == truths[row] for row in own):
             found[key] = value
             for row in own:

@@ -1,5 +1,6 @@
 """What BLIP and the dual encoder share: losses, heads, and the record of both that a checkpoint keeps."""
 
+import json
 import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.private_names import require_names
+from hf_multiloss.common.run_files import SPELLING
 from hf_multiloss.data.records import without_images
 from hf_multiloss.models.config import Contents
 from hf_multiloss.models.layers.linear import Linear
@@ -22,6 +24,7 @@ from hf_multiloss.models.pretrained import (
     check_nothing_is_missing,
     hub_name,
     opening,
+    read_beside,
     read_config,
 )
 from hf_multiloss.models.token_rows import resize_vocabulary
@@ -89,11 +92,18 @@ class MultiLossModel(PreTrainedModel):
         check_nothing_is_missing(name, report["missing_keys"])
         if "multiloss" not in saved:
             model._adopt_stock_checkpoint(str(name), saved)
+        if model.contents.spelling is not None:
+            model.contents.spelling = read_beside(name, SPELLING, options)
         model.origin = Path(name, options.get("subfolder") or "").resolve() if Path(name).is_dir() else None
         if hub_name(name):
             model.earlier_base_models = model.contents.base_models or []
             model.contents.base_models = [str(name)]
         return (model, report) if wants_report else model  # type: ignore[return-value]
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **options: Any) -> None:
+        super().save_pretrained(save_directory, *args, **options)
+        if self.contents.spelling:
+            Path(save_directory, SPELLING).write_text(json.dumps(self.contents.spelling))
 
     @property
     def contents(self) -> Contents:

@@ -35,6 +35,7 @@ class Contents:
         head_scores: `itc_auroc` and `itm_auroc` of these weights on validation data, if they were scored.
         reranker: What reorders a search best on that data: "itm", "likelihood" or "none".
         spelling: The case and spacing of the training captions, as `inference/spelling.py` keeps them.
+            It has a file of its own, and the entry only says that there is one.
     """
 
     task: Task
@@ -60,10 +61,12 @@ class Contents:
         entry = {"hold_out": None, **entry} if entry else {}
         if entry.get("format", FORMAT) > FORMAT:
             raise InputError("The checkpoint was saved by a later release. Upgrade hf_multiloss.")
+        entry["spelling"] = {} if entry.get("spelling") else None
         return replace(self, **{one.name: entry[one.name] for one in fields(self)[1:] if one.name in entry})
 
     def to_entry(self) -> dict[str, Any]:
         entry = {one.name: getattr(self, one.name) for one in fields(self)[1:]}
+        entry["spelling"] = bool(self.spelling) or None
         return {name: value for name, value in entry.items() if value is not None} | {"format": FORMAT}
 
     def without_extras(self) -> Self:

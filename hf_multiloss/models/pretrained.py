@@ -9,8 +9,10 @@ from typing import Any
 
 from safetensors import SafetensorError
 from transformers import AutoProcessor, PreTrainedConfig
+from transformers.utils import cached_file
 
 from hf_multiloss.common.errors import InputError
+from hf_multiloss.common.run_files import read_object
 
 LOCATING_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 # Otherwise `transformers` downloads kernels from the Hub and runs them: by default on a GPU, and on any
@@ -66,3 +68,13 @@ def check_tokenizer(name: str | os.PathLike, tokenizer: Any) -> None:
     """Without its files, `transformers` makes one that knows only the special tokens."""
     if tokenizer is None or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
         raise InputError(f'"{name}" lacks its tokenizer or image processor. Save the processor there too.')
+
+
+def read_beside(name: str | os.PathLike, file: str, options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A JSON file of the model's folder or repository, if that has it."""
+    passed_on = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+    try:
+        path = cached_file(name, file, **{key: options[key] for key in passed_on if key in options})
+    except OSError:
+        return None
+    return read_object(Path(path)) if path else None

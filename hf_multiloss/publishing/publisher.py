@@ -17,7 +17,7 @@ from huggingface_hub import RepoCard
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import on_first_process
-from hf_multiloss.common.run_files import HEAD_SAMPLE, LOGS, UPLOADING, read_object
+from hf_multiloss.common.run_files import HEAD_SAMPLE, LOGS, SPELLING, UPLOADING, read_object
 from hf_multiloss.common.staging import CONFIG, discard, write_whole
 from hf_multiloss.models.pretrained import hub_name
 from hf_multiloss.publishing.repository import Repository, UploadFailed, licence_of
@@ -59,6 +59,10 @@ class Outcome(NamedTuple):
     log_history: list[dict[str, Any]]
     has_adapter: bool
     is_unfinished: bool
+
+    def to_json(self) -> str:
+        """For a push that comes later. The logs have a file of their own."""
+        return json.dumps({name: value for name, value in self._asdict().items() if name != "log_history"})
 
 
 class Publisher:
@@ -138,7 +142,10 @@ class Publisher:
             )  # the run may remove it meanwhile
             discard(snapshot)
             shutil.copytree(
-                checkpoint, snapshot, ignore=shutil.ignore_patterns(HEAD_SAMPLE), copy_function=_link_or_copy
+                checkpoint,
+                snapshot,
+                ignore=shutil.ignore_patterns(HEAD_SAMPLE, SPELLING),
+                copy_function=_link_or_copy,
             )
             self._last = self._worker.submit(self._upload_snapshot, snapshot, checkpoint.name, files)
 
@@ -157,6 +164,9 @@ class Publisher:
         if self._last:  # so that what the Hub holds is settled
             self._last.result()
         self._refuse_to_replace()
+        if SPELLING in files and not self._repository.is_private():
+            self._args.say(f"{SPELLING} stays here, since names in your captions could be told from it.")
+            files = [name for name in files if name != SPELLING]
         files = [*files, *self._card_for_hub(folder, outcome)]
         upload = self._worker.submit(self._repository.upload_model, folder, files, message)
         if blocking:
@@ -182,7 +192,8 @@ class Publisher:
         # A model that is pushed back to where it came from is not its own base.
         own_bases = model.earlier_base_models if own_bases == [target] else own_bases
         bases = _hub_names(options.get("finetuned_from")) or own_bases
-        datasets = _hub_names(options.get("dataset_tags") or options.get("dataset"))
+        sources = _listed(options.get("dataset"))  # scores on several are those of none of them
+        datasets = _hub_names(options.get("dataset_tags") or sources * (len(sources) == 1))
         extra = {name: options.get(name) for name in METADATA}
         extra["tags"] = _listed(options.get("tags"))
         extra["pipeline_tag"] = next(iter(_listed(options.get("tasks"))), None)

@@ -14,11 +14,11 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 
 from hf_multiloss.common.errors import InputError, TrainingStopped, cause_of
-from hf_multiloss.common.run_files import SHARDS
+from hf_multiloss.common.run_files import SHARDS, SPELLING
 from hf_multiloss.publishing.signature import CARD
 
 # What an earlier push may have left, and what would be taken for a part of the new model.
-REPLACED = ("adapter/*", "model.safetensors", SHARDS, "model.safetensors.index.json")
+REPLACED = ("adapter/*", "model.safetensors", SHARDS, "model.safetensors.index.json", SPELLING)
 A_MODEL = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.onnx", "*.gguf")
 LOG_IN = "Log in with `hf auth login` and a token that may write, and check --hub_model_id."
 
@@ -56,10 +56,14 @@ class Repository:
 
     def describe(self) -> str:
         """Where a push goes, and who can see it."""
-        api, seen = self._api, ""
+        seen = {True: ", which is private", False: ", which is PUBLIC", None: ""}[self.is_private()]
+        return f"Pushing to {self._api.endpoint}/{self.name}{seen}."
+
+    def is_private(self) -> bool | None:
+        """None if the Hub does not tell."""
         with suppress(Exception):
-            seen = {True: ", which is private", False: ", which is PUBLIC"}[api.model_info(self.name).private]  # type: ignore[index]
-        return f"Pushing to {api.endpoint}/{self.name}{seen}."
+            return self._api.model_info(self.name).private
+        return None
 
     def refuse_to_replace(self, run: str | None) -> None:
         """Raises if it holds a model that is not this run's, or if that cannot be told."""

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers import PrinterCallback, ProgressCallback
 
 from hf_multiloss.reporting.scores import MAIN_METRICS
 
 HEADLINES = (*MAIN_METRICS, "bleu4", "text_to_image_r1", "itm_auroc", "loss")
 
 
-class LogLines(TrainerCallback):
+class LogLines(PrinterCallback):
     _first_step, _began = 0, 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -26,17 +26,24 @@ class LogLines(TrainerCallback):
 
 
 class ProgressBars(ProgressCallback):
-    def on_log(self, *_: Any, **__: Any) -> None:
-        pass
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines = LogLines()
+
+    def on_train_begin(self, *state: Any, **more: Any) -> None:
+        super().on_train_begin(*state, **more)
+        self._lines.on_train_begin(*state)
+
+    def on_log(self, *state: Any, **more: Any) -> None:
+        self._lines.on_log(*state, **more)
 
 
 def use_readable_logs(handler: Any) -> None:
-    """In place of `Trainer`'s own, which print dictionaries. A notebook's table stays."""
-    for stock, ours in ((PrinterCallback, [LogLines]), (ProgressCallback, [ProgressBars, LogLines])):
+    """In place of `Trainer`'s own, which print dictionaries. As subclasses, they are removed alike."""
+    for stock, ours in ((PrinterCallback, LogLines), (ProgressCallback, ProgressBars)):
         for callback in [one for one in handler.callbacks if type(one) is stock]:
             handler.remove_callback(callback)
-            for one in ours:
-                handler.add_callback(one)
+            handler.add_callback(ours)
 
 
 def line_of(logs: Mapping[str, Any], step: str, seconds_left: float | None) -> str:

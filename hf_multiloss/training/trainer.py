@@ -366,7 +366,7 @@ class MultiLossTrainer(Trainer):
         pushes = self.args.push_to_hub and push and not _internal_call
         if pushes:
             self._publisher.mark_model()
-        self._store.save_model(folder, in_checkpoint=_internal_call)
+        self._store.save_model(folder, None if _internal_call else self.outcome().to_json())
         if pushes and (objection := self._objection()):
             self.args.warn(objection)
         elif pushes:

@@ -26,6 +26,8 @@ def predict(untrained, capsys):
 def test_sidecars_replace_nothing_unasked_and_load_as_a_dataset(predict, photos):
     shutil.copy(photos / "a.png", photos / "c.jpg")
     (photos / "b.txt").write_text("my own")
+    shutil.copy(photos / "a.png", photos / "d.png")
+    (photos / "d.caption").write_text("mine too")
     expected = {row["image"].rpartition("/")[2]: [row["caption"]] for row in predict(photos)}
 
     assert len(predict(photos, "--sidecar=txt")) == 3
@@ -33,8 +35,8 @@ def test_sidecars_replace_nothing_unasked_and_load_as_a_dataset(predict, photos)
 
     assert {one.name for one in photos.glob("*.txt")} == {"a.txt", "b.txt", "c.png.txt", "c.jpg.txt"}
     loaded = {one["image_id"]: one["captions"] for one in load_image_text(photos)["train"]}
-    assert loaded == expected | {"b.png": ["my own"]}
-    assert len(predict(photos, "--sidecar=txt", "--overwrite")) == 4
+    assert loaded == expected | {"b.png": ["my own"], "d.png": ["mine too"]}
+    assert len(predict(photos, "--sidecar=txt", "--overwrite")) == 5
     assert (photos / "b.txt").read_text().splitlines() == expected["b.png"]
 
 
@@ -89,6 +91,16 @@ def test_an_index_encodes_only_new_and_changed_images_and_finds_the_same(untrain
     for hits, rerank in (found, 0), (index.search("a red circle", rerank=2), 2):
         expected = predictor.search(photos, "a red circle", rerank=rerank)
         assert dict(hits) == pytest.approx(dict(expected), abs=1e-4)
+
+
+def test_an_index_alone_notices_a_hit_that_has_changed_and_images_that_have_moved(untrained, photos):
+    index = SearchIndex(predictor := Predictor.from_pretrained(untrained[0]))
+    index.add(photos)
+    records(1, seed=5)[0]["image"].save(photos / "a.png")
+    assert dict(index.search("red")) == pytest.approx(dict(predictor.search(photos, "red")), abs=1e-4)
+    photos.rename(photos.with_name("moved"))
+    with pytest.raises(InputError, match="None of the indexed"):
+        index.search("red")
 
 
 def test_queries_repeat_and_an_image_finds_itself_first(predict, photos, tmp_path):

@@ -99,7 +99,7 @@ def test_datasets_add_up_and_another_is_scored_apart(scores_of, untrained, tmp_p
     caption.main(flags)
 
     assert len(data["train"]) + len(data["validation"]) == 13
-    assert {one[:2] for one in data["validation"]["image_id"]} == {"1:", "2:"}
+    assert {one[:2] for one in data["validation"]["image_id"]} == {"1/", "2/"}
     shown = capsys.readouterr().out
     assert "step 1/2  loss " in shown
     assert "{'" not in shown

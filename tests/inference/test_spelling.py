@@ -52,9 +52,26 @@ def test_random_captions_survive(seed):
 
 
 def test_a_new_caption_follows_the_habits_of_the_training_captions():
-    training = ["A field near Merced, USA.", "The road to Merced is long.", "Some say l'eau. Others don't."]
+    training = [
+        "A field near Merced, USA.",
+        "The road to Merced is long. It bends.",
+        "Say l'eau, l'or. Others don't.",
+    ]
     new = ["Roads near the USA, to Merced.", "USA is near l'arbre. Fields too."]
     assert round_trip(training, new)[0] == new
+
+
+@pytest.mark.parametrize(
+    ("training", "new"),
+    [
+        (["Église in a town.", "Éric at night.", "École by a river."], "A dog runs."),
+        (["iPhone on a desk", "iPad on a bed", "eBay box"], "two cats"),
+        (["a dog.", "a sign for example.com", "a sign for amazon.com"], "a dog. it runs."),
+        (["a 5'10\" man.", "two dogs."], 'a sign says "stop" here.'),
+    ],
+)
+def test_one_words_oddity_spreads_to_no_other(training, new):
+    assert round_trip(training, [new])[0] == [new]
 
 
 def test_the_table_holds_no_word_and_plain_captions_need_none():

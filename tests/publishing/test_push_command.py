@@ -5,11 +5,13 @@ import shutil
 import sys
 
 import pytest
+from transformers import TrainerCallback
 
 from recipes import caption
 from tests.distributed.launching import ROOT
 from tests.publishing.pushing import run
 from tests.publishing.stand_in_hub import WRITER
+from tests.tiny import records, trainer_for
 
 RUN_COMMANDS = """
 import json, sys
@@ -22,6 +24,11 @@ for words in json.loads(sys.argv[1]):
 """
 
 
+class Interrupt(TrainerCallback):
+    def on_step_end(self, *_, **__):
+        raise KeyboardInterrupt
+
+
 @pytest.fixture(scope="module")
 def said(hub, home):
     flags = [f"--dataset_name={home / 'photos'}", f"--model_name_or_path={home / 'blip'}", "--use_cpu"]
@@ -32,9 +39,12 @@ def said(hub, home):
         if name != "good":
             shutil.copytree(home / "good", home / name)
         (home / name / "all_results.json").write_text(json.dumps(results | {"improvement_cider": gain}))
-    shutil.copytree(home / "good/checkpoint-4", home / "early")
-    state = json.loads((home / "early/trainer_state.json").read_text())
-    (home / "early/trainer_state.json").write_text(json.dumps(state | {"max_steps": 9}))
+    trainer = trainer_for(home / "early", records(4), max_steps=9)
+    trainer.add_callback(Interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.save_model()
+    trainer_for(home / "named", [one | {"captions": ["Red Anna"]} for one in records(4)]).save_model()
     shutil.copytree(ROOT / "tests/released/format-1/captioner", home / "released")
     (home / "good/notes.txt").write_text("private")
     commands = {
@@ -44,6 +54,9 @@ def said(hub, home):
         "worse": ["worse", "me/worse"],
         "early": ["early", "me/early"],
         "anyway": ["worse", "me/anyway", "--push_any_result", "--hub_private_repo=False"],
+        "checkpoint": ["worse/checkpoint-4", "me/worse"],
+        "named": ["named", "me/named"],
+        "named in public": ["named", "me/public", "--hub_private_repo=False"],
         "released": ["released", "me/released"],
         "no model": ["photos", "me/photos"],
     }
@@ -72,9 +85,17 @@ def test_it_refuses_what_a_recipe_would(hub, said):
     assert "did not push" in said["other"]
     assert "worse than the starting model" in said["worse"]
     assert "did not finish" in said["early"]
+    assert "did not finish" in said["checkpoint"]
     assert "holds no model" in said["no model"]
     assert not {"me/worse", "me/early", "me/photos"} & hub.files.keys()
     assert hub.private["me/anyway"] is False
+
+
+def test_the_spelling_of_names_goes_only_to_a_private_repository(hub, home, said):
+    assert "multiloss_spelling.json" not in hub.files[said["named in public"]]
+    code = "from hf_multiloss import MultiLossBlip as Blip\n"
+    code += "print(*(bool(Blip.from_pretrained(one).contents.spelling) for one in ('me/named', 'me/public')))"
+    assert run(hub, home, sys.executable, "-c", code, HF_TOKEN=WRITER).split()[-2:] == ["True", "False"]
 
 
 def test_a_model_of_the_first_release_goes_up(hub, said):

@@ -91,15 +91,19 @@ def read_lines(file: Path) -> Iterator[tuple[int, str]]:
     return (item for item in enumerate(read_text(file).split("\n"), start=1) if item[1].strip())
 
 
-def read_json(file: Path) -> Any:
-    return parse_json(read_text(file), file)
+def read_json(file: Path, decoder: json.JSONDecoder = JSON) -> Any:
+    return parse_json(read_text(file), file, decoder)
 
 
-def parse_json(text: str, place: object) -> Any:
+def parse_json(text: str, place: object, decoder: json.JSONDecoder = JSON) -> Any:
     try:
-        return JSON.decode(text)
+        return decoder.decode(text)
     except (json.JSONDecodeError, RecursionError) as error:
-        row = f", row {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+        row = (
+            f", row {error.lineno}, column {error.colno}"
+            if isinstance(error, json.JSONDecodeError) and error.doc
+            else ""
+        )
         raise InputError(f"{place}{row}: {_explain(error)}. Fix it, or export the file again.") from error
 
 

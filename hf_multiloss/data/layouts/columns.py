@@ -128,6 +128,9 @@ def usual_columns(
     named = {role: _named(source, role, names, options) for role in NAMES}
     free = [name for name in names if not any(name in columns for columns in named.values())]
     found = {role: named[role] or columns_like(patterns, free) for role, patterns in NAMES.items()}
+    better = columns_like((*RARER_NAMES["caption"], *RARER_NAMES["conversation"]), free)
+    if better and not named["caption"] and list(map(plain_name, found["caption"])) == ["title"]:
+        found["caption"] = []
     if with_rarer:
         _add_rarer(found, free, first or {})
     among_images = [name for name in found["image"] if name in images] or images
@@ -163,7 +166,10 @@ def usual_columns(
 
 def _add_rarer(found: dict[str, list[str]], names: Sequence[str], first: Mapping[str, Any]) -> None:
     files = [name for name in names if as_text(first.get(name)).lower().endswith(IMAGE_SUFFIXES)]
-    found["image"] = found["image"] or files
+    files = [name for name in files if not re.search("mask|seg|thumb|depth", name.lower())]
+    local = [name for name in files if "://" not in as_text(first[name])]
+    named, ids = (columns_like([pattern], names) for pattern in RARER_NAMES["image"])
+    found["image"] = found["image"] or named or local or ids or files
     for role, patterns in RARER_NAMES.items():
         is_wanted = role in ("image", "caption") or not found["caption"]
         found[role] = found.get(role) or (columns_like(patterns, names) if is_wanted else [])

@@ -8,16 +8,30 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.data.cells import as_text
+from hf_multiloss.data.cells import JSON_WITHOUT_REPEATS, as_text
 from hf_multiloss.data.formats.delimited import find_header
 from hf_multiloss.data.formats.tables import TABLE_READERS, Table, json_lines_table, json_table, read_table
 from hf_multiloss.data.formats.text import first_lines, read_json
 from hf_multiloss.data.images import IMAGE_SUFFIXES
 from hf_multiloss.data.layouts.coco import coco_rows, karpathy_rows
-from hf_multiloss.data.layouts.columns import NAMES, Columns, find_columns, header_score, usual_columns
+from hf_multiloss.data.layouts.columns import (
+    NAMES,
+    RARER_NAMES,
+    Columns,
+    columns_like,
+    find_columns,
+    header_score,
+    usual_columns,
+)
 from hf_multiloss.data.layouts.flickr import RESULTS_HEADER, are_tokens, mended, results_table, token_rows
-from hf_multiloss.data.layouts.lists import are_tabbed, names_beside, parallel_table, tabbed_table
-from hf_multiloss.data.layouts.nested import KEY, UNNAMED, nested_table
+from hf_multiloss.data.layouts.lists import (
+    are_tabbed,
+    names_an_image,
+    names_beside,
+    parallel_table,
+    tabbed_table,
+)
+from hf_multiloss.data.layouts.nested import KEY, UNNAMED, is_list_of_objects, nested_table
 from hf_multiloss.data.layouts.vqa import vqa_rows
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.rows import NoColumnError, NotAnnotationsError, Row
@@ -66,17 +80,23 @@ def _rarer_table(file: Path, options: DataOptions) -> tuple[str, Table]:
     if suffix == ".json":
         if (document := _read_one_document(file)) is None:
             return "a table", json_lines_table(file)
-        if isinstance(document, dict) and header_score(list(document), options) < 2:
-            return "JSON by keys", nested_table(file, document)
+        if isinstance(document, dict) and not _is_by_columns(document, options):
+            return "JSON by keys", nested_table(file, read_json(file, JSON_WITHOUT_REPEATS))
         return "a table", json_table(file, _as_objects(document) if isinstance(document, dict) else document)
     if suffix in (".txt", ".tsv", ".csv"):
         lines = first_lines(file)
         header = lines[0].split("\t") if lines else []
-        if are_tabbed(lines) and not (len(header) == 2 and header_score(header, options)):
+        if are_tabbed(lines) and (names_an_image(header) or not header_score(header, options)):
             return "a name and a caption on each line", tabbed_table(file)
         if suffix == ".txt" and (names := names_beside(file)):
             return f"the captions of the images in {names.name}", parallel_table(file, names)
     return "a table", read_table(file, partial(header_score, options=options))
+
+
+def _is_by_columns(document: dict[str, Any], options: DataOptions) -> bool:
+    names = list(document)
+    roles = header_score(names, options) + bool(columns_like(RARER_NAMES["image"], names))
+    return roles >= 2 and not any(map(is_list_of_objects, document.values()))
 
 
 def is_annotation_text(file: Path, options: DataOptions) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.data.formats.tables import Table, table_of
 from hf_multiloss.data.formats.text import read_lines, read_text
+from hf_multiloss.data.images import IMAGE_SUFFIXES
 from hf_multiloss.data.layouts.nested import KEY, UNNAMED
 from hf_multiloss.data.rows import FAULT
 
@@ -18,9 +19,15 @@ def are_tabbed(lines: list[str]) -> bool:
     return sum(len(_cells(line)) == 2 for line in lines) > len(lines) / 2
 
 
+def names_an_image(cells: list[str]) -> bool:
+    return any(cell.strip().lower().endswith(IMAGE_SUFFIXES) for cell in cells)
+
+
 def tabbed_table(file: Path) -> Table:
     def row(line: str) -> dict[str, str]:
         name, *texts = _cells(line)
+        if names_an_image(texts) and not names_an_image([name]):  # the caption comes first
+            name, *texts = *texts, name
         return {FAULT: "more than one tab"} if texts[1:] else {KEY: name, UNNAMED: "".join(texts)}
 
     return table_of((f"{file}, row {number}", row(line)) for number, line in read_lines(file))

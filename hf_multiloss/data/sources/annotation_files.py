@@ -12,7 +12,7 @@ from hf_multiloss.common.folders import user_path, walk
 from hf_multiloss.common.run_files import LOGS, METRICS
 from hf_multiloss.data.images import IMAGE_SUFFIXES
 from hf_multiloss.data.layouts.detect import READERS, Parsed, is_annotation_text, read_rarer_rows, read_rows
-from hf_multiloss.data.layouts.unnamed_texts import may_be_captions, says_captions
+from hf_multiloss.data.layouts.unnamed_texts import may_be_captions, says_captions, says_guesses
 from hf_multiloss.data.layouts.vqa import partner_of
 from hf_multiloss.data.options import DataOptions
 from hf_multiloss.data.rows import NoAnswersError, NoColumnError, NotAnnotationsError, NoTextsError, Row
@@ -76,8 +76,8 @@ class FolderSearch:
                     other_halves.add(partner_of(file))
         if self._found:
             held = _splits_in(self._found)
-            lacking = [one for one in self._passed_over if split_of(one, self._folder) not in (None, *held)]
-            self._add_rarer(lacking)
+            seen = [*self._passed_over, *self._plain_texts]
+            self._add_rarer(one for one in seen if split_of(one, self._folder) not in (None, *held))
         return self._checked()
 
     def rarer(self) -> list[Annotations]:
@@ -87,7 +87,7 @@ class FolderSearch:
         self._add_rarer(dict.fromkeys([*seen, *deeper]))
         return self._checked()
 
-    def refusal(self, unread: Sequence[Path]) -> InputError:
+    def refusal(self, unread: Sequence[Path], has_classes: bool) -> InputError:
         """`unread` are the files that could hold texts."""
         message = (
             f"{self._folder}: no captions or questions found. Add a metadata.csv with the columns file_name "
@@ -100,7 +100,8 @@ class FolderSearch:
             message = str(reasons[0])
         elif reasons:
             message = f"{message} Passed over:\n{listing(reasons)}"
-        return InputError(message)
+        way_out = " If the names of the folders are the captions, move what could hold texts out of this one."
+        return InputError(message + way_out * has_classes)
 
     @property
     def has_tables(self) -> bool:
@@ -108,29 +109,34 @@ class FolderSearch:
         return any(isinstance(reason, NoColumnError) for reason in self._passed_over.values())
 
     def _add_rarer(self, files: Iterable[Path]) -> None:
-        found = {}
-        for file in files:
+        found, doubted = {}, []
+        for file in (one for one in files if not says_guesses(one.stem)):
             try:
                 parsed = _read_rarer(file, self._options, self._passed_over.get(file))
             except NotAnnotationsError as error:
-                if file in self._passed_over or says_captions(file.stem):
+                if file in self._passed_over or (says_captions(file.stem) and not self._found):
                     self._passed_over[file] = error
                 continue
             except InputError:
-                if file in self._passed_over or says_captions(file.stem):
+                if file in self._passed_over or (says_captions(file.stem) and not self._found):
                     raise
                 continue
             if not parsed.has_unnamed_texts or self._are_captions(file, cast(list[Row], parsed.rows)):
                 found[file] = parsed
-        if any(says_captions(file.stem) for file in found):
-            found = {
-                file: one
-                for file, one in found.items()
-                if says_captions(file.stem) or not one.has_unnamed_texts
-            }
+            else:
+                doubted.append(file)
+        named = {split_of(file, self._folder) for file in found if says_captions(file.stem)}
         for file, parsed in found.items():
+            if parsed.has_unnamed_texts and not says_captions(file.stem):
+                if named and split_of(file, self._folder) in (None, *named):
+                    continue
+                sample = next((text for row in parsed.rows for text in row.captions or ()), "")
+                warnings.warn(f'{file}: its texts, such as "{sample!s:.60}", are the captions.', stacklevel=2)
             self._passed_over.pop(file, None)
             self._found.append(Annotations.of(file, self._folder, parsed))
+        for file in doubted if self._found else ():
+            if split_of(file, self._folder) not in (None, *_splits_in(self._found)):
+                warnings.warn(f"{file}: not used, since its texts do not read as captions.", stacklevel=2)
 
     def _are_captions(self, file: Path, rows: list[Row]) -> bool:
         sample = rows[:: len(rows) // ROWS_TRIED + 1]

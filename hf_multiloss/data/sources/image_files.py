@@ -2,9 +2,10 @@
 
 import os
 import unicodedata
+import warnings
 from collections.abc import Iterable
 from functools import cache
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
@@ -111,6 +112,8 @@ def _locate(annotations: Annotations, given: Path | None, indexes: list[ImageInd
         fits = index.find(stated, annotations.split)
         unique = {name: files[0] for name, files in fits.items() if len(files) == 1}
         if len(unique) == len(stated) or (fits and not paths):
+            for name, path in islice(unique.items(), 1):
+                warnings.warn(f'{annotations.file}: "{name}" is taken for {path}, and so on.', stacklevel=2)
             return Located(index.top, unique, {name: files for name, files in fits.items() if files[1:]})
     if rivals:
         raise InputError(

@@ -10,6 +10,7 @@ from hf_multiloss.common.folders import user_path
 from hf_multiloss.common.processes import progress_bar
 from hf_multiloss.data.batches.collator import ImageTextCollator
 from hf_multiloss.data.check import collecting_notices
+from hf_multiloss.data.formats.text import read_candidates
 from hf_multiloss.data.labels import add_labels
 from hf_multiloss.data.load import Source, read_source
 from hf_multiloss.data.options import DataOptions
@@ -34,6 +35,7 @@ def evaluate(
     *,
     split: str | None = None,
     report: str | os.PathLike | None = None,
+    answers_file: str | os.PathLike | None = None,
     labels_file: str | os.PathLike | None = None,
     max_eval_samples: int | None = None,
     rerank_top_k: int = 0,
@@ -53,8 +55,11 @@ def evaluate(
     names = [str(one) for one in ([models] if isinstance(models, str | os.PathLike) else models)]
     if len(names) not in (1, 2):
         raise InputError(f"There are {len(names)} models. Give one, or two to compare, and then the data.")
+    if batch_size < 1:
+        raise InputError(f"The batch size is {batch_size}. Give 1 or more.")
     target = None if report is None else page.claim(user_path(report))
     settings: dict[str, Any] = {"rerank_top_k": rerank_top_k, "per_device_eval_batch_size": batch_size}
+    settings["answer_candidates"] = None if answers_file is None else read_candidates(answers_file)
     args = MultiLossArguments(
         ".", use_cpu=use_cpu, bf16=bf16, skip_bad_records=skip_bad_records, **settings
     ).settled({})
@@ -67,6 +72,11 @@ def evaluate(
             reading = read_source(data, DataOptions(**options))
         if reading.data:
             split, records = split_to_score(data, reading.data, split)
+            if split not in reading.data and any(model.contents.hold_out is None for model, _ in loaded):
+                raise InputError(
+                    "This model's run held its validation images out by position, so it may have trained on "
+                    "these. Give data that has a validation or test split."
+                )
             reading = reading._replace(data={split: sample(records, max_eval_samples, args.seed)})
         limits = min((limits_of(*one) for one in loaded), key=lambda one: one.most_tokens - one.prompt_tokens)
         data = checked(reading, notices, loaded[0][0].task.texts, limits, args)

@@ -20,6 +20,8 @@ def claim(target: Path) -> Path:
     """Before the scoring, which takes long."""
     if target.exists() and not is_our_report(target):
         raise InputError(f'"{target}" is not a report of ours. Move it, or name another file.')
+    if not next(one for one in target.absolute().parents if one.exists()).is_dir():
+        raise InputError(f'Cannot make "{target}", since a part of its path is a file.')
     return target
 
 

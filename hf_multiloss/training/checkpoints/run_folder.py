@@ -19,7 +19,9 @@ from hf_multiloss.common.run_files import (
     LOGS,
     REPORT,
     RESULTS,
+    SETTINGS,
     SHARDS,
+    SPELLING,
     UPLOADING,
     checkpoints,
     is_our_report,
@@ -39,6 +41,8 @@ OUR_MODEL = (
     "tokenizer.json",
     "tokenizer_config.json",
     ADAPTER_FOLDER,
+    SPELLING,
+    SETTINGS,
 )
 ANY_MODEL = (
     *OUR_MODEL,

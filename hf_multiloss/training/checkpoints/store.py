@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerState
 
 from hf_multiloss.common.errors import InputError
 from hf_multiloss.common.processes import on_first_process, wait_for_all
-from hf_multiloss.common.run_files import LOGS, RUN_STATE
+from hf_multiloss.common.run_files import LOGS, RUN_STATE, SETTINGS
 from hf_multiloss.common.staging import STAGING, staged
 from hf_multiloss.models.blip import fit_image_size
 from hf_multiloss.models.lora import load_adapter, save_adapter
@@ -75,8 +75,12 @@ class CheckpointStore(TrainerCallback):
         elif not Path(state.best_model_checkpoint or "").is_dir():  # it stayed behind, so another is found
             state.best_model_checkpoint = state.best_global_step = state.best_metric = None
 
-    def save_model(self, path: Path, in_checkpoint: bool = False) -> None:
-        """Writes the model and its processor. With LoRA the model is merged, and the adapter beside it."""
+    def save_model(self, path: Path, outcome: str | None) -> None:
+        """Writes the model and its processor. With LoRA the model is merged, and the adapter beside it.
+
+        Only a checkpoint has no `outcome`.
+        """
+        in_checkpoint = outcome is None
         model = self._model.whole("cpu" if self._args.should_save else "meta")
         if self._args.should_save:
             with (
@@ -92,6 +96,8 @@ class CheckpointStore(TrainerCallback):
                 self._processor.save_pretrained(stage)
                 files = filter(Path.is_file, stage.rglob("*"))
                 self.model_files = [one.relative_to(stage).as_posix() for one in files]
+                if outcome:
+                    (stage / SETTINGS).write_text(outcome)
         self.last_saved = path
 
     def save_checkpoint(

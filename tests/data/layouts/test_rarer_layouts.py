@@ -141,9 +141,11 @@ def test_random_records_in_random_layouts_come_back_or_are_refused(make):
         assert found == {"train": truth}, seed
 
 
-@pytest.mark.parametrize("name", ["texts.xml", "notes/all.pkl", "years.json", "deep/er/list.txt"])
+@pytest.mark.parametrize(
+    "name", ["texts.xml", "notes/all.pkl", "years.json", "deep/er/list.txt", "captions", "2023/a.json"]
+)
 def test_class_folders_give_way_to_a_file_that_could_hold_the_texts(make, name):
-    assert name in refusal(make({name: '["something else"]'}, "2023/a.jpg 2024/b.jpg"))
+    assert name in refusal(make({name: '["a", "b"]'}, "2023/a.jpg 2024/b.jpg"))
 
 
 def test_but_not_to_notes_a_list_of_the_classes_or_a_runs_files(make):
@@ -184,6 +186,16 @@ def test_a_rarer_layout_is_no_rival_to_a_usual_one_but_may_add_a_split(make):
             "a.jpg b.jpg",
             "several",
         ),
+        ({"x.json": '{"a.jpg": "a dog runs", "a.jpg": "a cat sleeps"}'}, "a.jpg", "stands twice"),
+        (
+            {"train.json": objects([("a.jpg", DOG)]), "val_results.json": objects([("b", CAT)], "image_id")},
+            "a.jpg b.jpg",
+            "val_results",
+        ),
+        ({"a.txt": "0 0.5 0.5 0.1 0.1"}, "a.jpg", "a.txt"),
+        ({"val.csv": f"image,text\nval/1.jpg,{DOG}"}, "train/1.jpg", "no file"),
+        ({"x.json": {"http://x/p/1.jpg": DOG, "http://y/q/1.jpg": CAT}}, "images/1.jpg", "none of its"),
+        ({"m.csv": f"image,text\nall/dogs/1.jpg,{DOG}"}, "all/cats/1.jpg", "no file"),
         # A missing image gets no namesake from another folder.
         ({"x.json": {"/old/cats/1.jpg": CAT, "/old/dogs/2.jpg": DOG}}, "dogs/1.jpg dogs/2.jpg", "no file"),
     ],
@@ -196,6 +208,37 @@ def test_ambiguity_is_named(make, files, images, cause):
 @pytest.mark.parametrize("text", [f"{DOG}\n{CAT}\n\n\n", f"{DOG}\n\n{CAT}\n\n"])
 def test_empty_lines_shift_no_caption_of_two_lists(make, text):
     assert read(make({"caps.txt": text, "names.txt": "a.jpg\nb.jpg"})) == BOTH
+
+
+@pytest.mark.parametrize(
+    ("files", "images"),
+    [
+        (
+            {"m.csv": f"image_id,mask_path,title,report\na,a_m.png,Case 1,{DOG}\nb,b_m.png,Case 2,{CAT}"},
+            "a_m.png b_m.png",
+        ),
+        ({"m.csv": f"image_id,url,text\na,http://x/9.jpg,{DOG}\nb,http://x/8.jpg,{CAT}"}, ""),
+        ({"m.json": {"description": "x", "split": "train", "data": objects([("a", DOG), ("b", CAT)])}}, ""),
+        ({"m.json": {"captions": {"a": DOG, "b": CAT}}}, ""),
+        ({"m.tsv": f"{DOG}\ta.jpg\n{CAT}\tb.jpg"}, ""),
+        ({"text/class_1/a.txt": DOG, "text/class_2/b.txt": CAT}, ""),
+        ({"captions.json": {"a.jpg": DOG, "b.jpg": CAT}, "a.txt": "0 0.5 0.5 0.1 0.1"}, ""),
+    ],
+)
+def test_lesser_columns_and_files_do_not_win(make, files, images):
+    assert read(make(files, f"a.jpg b.jpg {images}")) == BOTH
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"m.json": {"train_data": objects([("a.jpg", DOG)]), "val_data": objects([("b.jpg", CAT)])}},
+        {"train.csv": f"image,text\na.jpg,{DOG}", "val.txt": f"b.jpg\t{CAT}"},
+        {"train_captions.json": {"a.jpg": DOG}, "val.json": {"b.jpg": CAT}},
+    ],
+)
+def test_no_split_is_lost_or_merged(make, files):
+    assert read(make(files)) == {"train": {"a.jpg": [DOG]}, "validation": {"b.jpg": [CAT]}}
 
 
 def test_a_conversation_in_parts_loses_its_system_turn_and_image_mark(make):
