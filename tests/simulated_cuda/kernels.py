@@ -103,6 +103,10 @@ def _is_masked_fill(name, given):
 def _compute(op, name, args, kwargs):
     if name in ("mm", "addmm") and not card.multiplies and "out" not in kwargs:
         return args[-1].new_zeros(len(args[-2]), args[-1].shape[1])
+    if name.startswith("_scaled_dot_product_flash") and not card.multiplies:
+        if name.endswith("backward"):
+            return tuple(map(torch.zeros_like, args[1:4]))
+        return torch.zeros_like(args[0]), torch.zeros(args[0].shape[:3])
     if name in ("_softmax", "_log_softmax") and args[2]:  # half_to_float, which only CUDA has
         return op(args[0].float(), args[1], False)
     if name in ("_softmax_backward_data", "_log_softmax_backward_data") and args[0].dtype != args[3]:
