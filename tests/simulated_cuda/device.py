@@ -37,7 +37,7 @@ class Card:
     Attributes:
         share: Of its memory, what the process may take.
         peak: The most bytes that it has held.
-        multiplies: If off, matrix products and attention give zeros. That saves time where only memory is wanted.
+        multiplies: If off, matrix products and attention give zeros. It is for measuring memory.
     """
 
     name: str
