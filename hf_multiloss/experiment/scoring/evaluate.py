@@ -19,7 +19,7 @@ from hf_multiloss.data.splits import sample, split_to_score
 from hf_multiloss.evaluation.evaluators.caption import CaptionEvaluator
 from hf_multiloss.experiment.data import checked
 from hf_multiloss.experiment.scoring import page
-from hf_multiloss.experiment.scoring.scores import ModelScores, Scores
+from hf_multiloss.experiment.scoring.scores import FEWEST_IMAGES_TO_RESAMPLE, ModelScores, Scores
 from hf_multiloss.inference.predictor import load_any_model
 from hf_multiloss.models.pretrained import load_processor
 from hf_multiloss.models.text_limits import limits_of
@@ -109,7 +109,8 @@ def _scored(name: str, model: Any, processor: Any, records: Records, args: Multi
             active, loader, args, None, BadRecords(args), lambda: bar.update(step), False
         )
     model.cpu()
-    resampled = {metric: tally.resampled() for one in active for metric, tally in one.tallies().items()}
+    tallies = [one.tallies() for one in active if len(records) >= FEWEST_IMAGES_TO_RESAMPLE]
+    resampled = {metric: tally.resampled() for own in tallies for metric, tally in own.items()}
     main = active[0]
     cases = [
         case | {"record": row} for row, record in enumerate(main.records) for case in main.cases([record])

@@ -11,7 +11,7 @@ from hf_multiloss.common.errors import counted
 from hf_multiloss.evaluation.metrics.tallies import LEVEL, interval
 from hf_multiloss.reporting.scores import NOT_SHOWN
 
-FEWEST_IMAGES_TO_COMPARE = 10  # resampling fewer says little of the noise
+FEWEST_IMAGES_TO_RESAMPLE = 10  # fewer say little of the noise
 
 
 class ModelScores(NamedTuple):
@@ -46,7 +46,7 @@ class Scores:
         for first, second in zip(self.models, self.models[1:], strict=False):
             for name in filter(second.resampled.__contains__, first.resampled):
                 low, high = interval(second.resampled[name] - first.resampled[name])
-                is_clear = not low <= 0 <= high and self.images >= FEWEST_IMAGES_TO_COMPARE
+                is_clear = not low <= 0 <= high
                 found[name] = Difference(second.metrics[name] - first.metrics[name], (low, high), is_clear)
         return found
 
@@ -58,7 +58,9 @@ class Scores:
 
     @property
     def heading(self) -> str:
-        return f"{self.split}: {counted(self.images, 'image')}. In brackets, {LEVEL:.0%} intervals."
+        has_intervals = self.images >= FEWEST_IMAGES_TO_RESAMPLE
+        note = f"In brackets, {LEVEL:.0%} intervals." if has_intervals else "That is too few for intervals."
+        return f"{self.split}: {counted(self.images, 'image')}. {note}"
 
     def table(self) -> Iterator[list[str]]:
         """The first row is the header."""
