@@ -11,6 +11,7 @@ from .evaluation.metrics.evaluate_api import CaptionMetrics as CaptionMetrics
 from .experiment.data import load_splits as load_splits
 from .experiment.flags import RecipeArguments as RecipeArguments
 from .experiment.flags import parse_flags as parse_flags
+from .experiment.mixing import mix as mix
 from .experiment.models import load_model as load_model
 from .experiment.pushing import push as push
 from .experiment.results import score_start as score_start

@@ -37,7 +37,8 @@ def flags_of(main, *command):
 @pytest.fixture(scope="module")
 def known_flags():
     commands = [
-        (cli.main, name) for name in ("predict", "check", "audit", "report", "convert", "evaluate", "push")
+        (cli.main, name)
+        for name in ("predict", "check", "audit", "report", "convert", "evaluate", "mix", "push")
     ]
     commands += [
         (module.main,) for module in (caption, ablation, bootstrap, speed, growth, audit, noisy_runs)

@@ -128,6 +128,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     push.add_argument("--overwrite_hub_model", action="store_true", help="replace another run's model")
     push.add_argument("--push_any_result", action="store_true", help="also one that is unfinished or worse")
 
+    mix = command(
+        "mix", commands.run_mix, "move a trained model back towards its start, so that it forgets less"
+    )
+    mix.add_argument("start", metavar="START", help="the model that the run started from")
+    mix.add_argument("trained", metavar="TRAINED", help="the run's folder")
+    mix.add_argument("output_dir", metavar="OUTPUT_DIR", help="a new or empty folder")
+    mix.add_argument("--share", type=float, help="of the starting model; by default 0.25")
+
     report = command(
         "report", commands.run_report, "write an HTML report of a run, finished or not, or compare several"
     )

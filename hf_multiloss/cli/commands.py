@@ -116,6 +116,18 @@ def run_evaluate(options: argparse.Namespace) -> None:
     print(json.dumps(scores.to_dict(), indent=2) if options.format == "json" else scores)
 
 
+def run_mix(options: argparse.Namespace) -> None:
+    from hf_multiloss.experiment.mixing import SHARE, mix
+
+    if lost := mix(
+        options.start, options.trained, options.output_dir, SHARE if options.share is None else options.share
+    ):
+        print(
+            f"The run built {', '.join(lost)}. They fit only the trained model, so the mix cannot use them."
+        )
+    print(f'Saved "{options.output_dir}". Score it with `hf-multiloss evaluate`.')
+
+
 def run_push(options: argparse.Namespace) -> None:
     from hf_multiloss.experiment.pushing import push
 

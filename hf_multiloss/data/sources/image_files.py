@@ -94,7 +94,10 @@ def _split_of_image(path: str, inside: str) -> str:
 
 def _image_id(name: str, path: str, root: Path) -> str:
     """The path from the dataset's root, unless the image lies at a fixed place outside it."""
-    relative = os.path.relpath(path, root).replace(os.sep, "/")
+    inside = f"{root}{os.sep}"  # `relpath` would take a sixth of a load's time
+    relative = (
+        path.removeprefix(inside) if path.startswith(inside) else os.path.relpath(path, root)
+    ).replace(os.sep, "/")
     return path if relative.startswith("../") and Path(name).is_absolute() else relative
 
 
