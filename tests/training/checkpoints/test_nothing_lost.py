@@ -51,7 +51,7 @@ def test_sigterm_to_the_trainer_and_its_workers_saves_first(tmp_path):
     code += "dataloader_persistent_workers=True).train()"
     command = [sys.executable, "-u", "-c", code, tmp_path]
     with psutil.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as run:
-        next(line for line in run.stdout if "'epoch': '1'" in line)
+        next(line for line in run.stdout if line.startswith("step 10/"))
         workers = run.children()
         for process in [*workers, run]:
             process.terminate()
