@@ -1,6 +1,7 @@
 """Prints the memory table of docs/hardware.md, from real passes over models with random weights.
 
 python -m tests.benchmarks.memory
+python -m tests.simulated_cuda tests.benchmarks.memory  # without a GPU
 """
 
 import argparse
@@ -37,7 +38,7 @@ def main():
             states = [state_bytes(model, *set_up) for set_up in [(), *ZERO.values()]]
             for precision in ["no", options.half] if trains == "all" else [options.half]:
                 for checkpointing in (False, True):
-                    activations = activation_bytes(model, batch, precision, checkpointing)
+                    activations = activation_bytes(model, batch, precision, checkpointing, compared_texts=1)
                     cells = [size, trains, precision.replace("no", "fp32"), "yes" if checkpointing else "no"]
                     cells += [f"{(state + activations) / GIB:.1f}" for state in [0, *states]]
                     print(f"| {' | '.join(cells)} |", flush=True)

@@ -141,10 +141,10 @@ def test_chinese_is_written_as_utf_8_where_the_output_has_a_western_code_page(fl
 @pytest.mark.parametrize(
     ("command", "arguments"),
     [
-        (caption.main, "--dataset_name one --dataset_name two"),
+        (caption.main, "--labels_file one --labels_file two"),
         (caption.main, "--caption_column one --caption_column two"),
-        (ablation.main, "--dataset_name one --dataset_name two"),
-        (main, "predict model photos --query one --query two"),
+        (ablation.main, "--image_folder one --image_folder two"),
+        (main, "predict model photos --prompt one --prompt two"),
         (main, "check data --caption_column one --caption_column two"),
     ],
 )
