@@ -278,7 +278,8 @@ class MultiLossTrainer(Trainer):
         return step.batches, step.pairs
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()
+        if self.args.torch_compile:
+            torch.compiler.cudagraph_mark_step_begin()
         return super().training_step(model, upload_batch(inputs, self.args.device), num_items_in_batch)
 
     def compute_loss(
