@@ -93,7 +93,8 @@ def _scores_apart(trainer: MultiLossTrainer, data: Mapping[str, Any], prefix: st
 def _save(trainer: MultiLossTrainer, metrics: dict[str, float], rows: dict[str, list[dict]]) -> None:
     folder = Path(trainer.args.output_dir)
     with RunFolder(folder).locked(), explaining_failed_writes(folder), staged(folder) as stage:
-        (stage / run_files.SETTINGS).write_text(trainer.outcome().to_json())
+        if (folder / run_files.SETTINGS).exists():  # it belongs to a saved model
+            (stage / run_files.SETTINGS).write_text(trainer.outcome().to_json())
         trainer.state.save_to_json(str(stage / run_files.LOGS))
         (stage / run_files.METRICS).write_text(json.dumps(metrics, indent=2, sort_keys=True) + "\n")
         for split, predictions in rows.items():
