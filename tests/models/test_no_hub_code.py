@@ -7,15 +7,15 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from hf_multiloss import DualEncoder, MultiLossBlip
 from hf_multiloss.experiment.demo.scenes import write_scenes
+from tests.distributed.launching import ROOT
 from tests.tiny import tiny, tiny_dual
 
 ON_THE_CARD = """
 import json, sys
-import simulated_cuda
+from tests import simulated_cuda
 from recipes import caption, dual_encoder
 for recipe, flags in zip((caption, dual_encoder), json.loads(sys.argv[1])):
     with simulated_cuda.counting() as counts:
@@ -58,8 +58,7 @@ def test_no_kernel_is_used_even_if_the_checkpoint_names_one(saved):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="the simulated card is built with g++")
-@pytest.mark.skipif(bool(torch.version.cuda), reason="the simulated card needs a CPU build of torch")
-def test_recipes_start_from_checkpoints_offline_on_the_simulated_card(shared, saved):
+def test_recipes_start_from_checkpoints_offline_on_the_simulated_card(saved):
     write_scenes(saved / "photos", {"train": 6, "validation": 2})
     flags = [f"--dataset_name={saved}/photos", "--max_steps=1", "--write_report=false", "--fp16"]
     backbones = [f"--{tower}_model_name_or_path={saved / tower}" for tower in ("vision", "text")]
@@ -67,10 +66,10 @@ def test_recipes_start_from_checkpoints_offline_on_the_simulated_card(shared, sa
         [*flags, f"--output_dir={saved}/a", f"--model_name_or_path={saved}/blip", "--max_new_tokens=2"],
         [*flags, f"--output_dir={saved}/b", *backbones],
     ]
-    offline = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(shared / "simulated-cuda"), "SIM_CARD": "T4"}
+    offline = {"HF_HUB_OFFLINE": "1", "SIM_CARD": "T4"}
 
     subprocess.run(
-        [sys.executable, "-c", ON_THE_CARD, json.dumps(jobs)], env=os.environ | offline, check=True
+        [sys.executable, "-c", ON_THE_CARD, json.dumps(jobs)], cwd=ROOT, env=os.environ | offline, check=True
     )
 
     assert [(saved / name / "model.safetensors").exists() for name in "ab"] == [True, True]
