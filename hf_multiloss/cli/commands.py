@@ -117,11 +117,10 @@ def run_evaluate(options: argparse.Namespace) -> None:
 
 
 def run_mix(options: argparse.Namespace) -> None:
-    from hf_multiloss.experiment.mixing import SHARE, mix
+    from hf_multiloss.experiment.mixing import mix
 
-    if lost := mix(
-        options.start, options.trained, options.output_dir, SHARE if options.share is None else options.share
-    ):
+    given = {name: value for name, value in vars(options).items() if name != "run" and value is not None}
+    if lost := mix(**given):
         print(
             f"The run built {', '.join(lost)}. They fit only the trained model, so the mix cannot use them."
         )

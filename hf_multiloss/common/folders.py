@@ -29,6 +29,11 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
 
 
+def is_in_use(folder: Path) -> bool:
+    """Whether it is anything but a new or empty folder."""
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
 def _is_visible(name: str) -> bool:
     # Excel keeps "~$name.xlsx" beside a workbook that is open.
     return not name.startswith((".", "~$")) and name != "__MACOSX"

@@ -5,18 +5,16 @@ import os
 import torch
 
 from hf_multiloss.common.errors import InputError
-from hf_multiloss.common.folders import user_path
+from hf_multiloss.common.folders import is_in_use, user_path
 from hf_multiloss.common.staging import staged
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.pretrained import load_processor
 from hf_multiloss.training.checkpoints.run_folder import explaining_failed_writes
 
-SHARE = 0.25
-
 
 @torch.no_grad()
 def mix(
-    start: str | os.PathLike, trained: str | os.PathLike, output_dir: str | os.PathLike, share: float = SHARE
+    start: str | os.PathLike, trained: str | os.PathLike, output_dir: str | os.PathLike, share: float = 0.25
 ) -> list[str]:
     """Moves the trained weights that `share` of the way back to the start, and saves them.
 
@@ -25,7 +23,7 @@ def mix(
     folder = user_path(output_dir)
     if not 0 <= share <= 1:
         raise InputError(f"The starting model's share is {share}. Give 0 to 1.")
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if is_in_use(folder):
         raise InputError(f'"{folder}" is not empty. Give a new folder.')
     first, model = map(MultiLossBlip.from_pretrained, (start, trained))
     first.set_image_size(model.config.vision_config.image_size, load_processor(start))

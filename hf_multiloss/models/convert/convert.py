@@ -12,6 +12,7 @@ from transformers import BertTokenizer, BlipImageProcessorPil, BlipProcessor
 from transformers.initialization import no_init_weights
 
 from hf_multiloss.common.errors import InputError, counted, listing
+from hf_multiloss.common.folders import is_in_use
 from hf_multiloss.common.staging import staged
 from hf_multiloss.models.blip import MultiLossBlip
 from hf_multiloss.models.config import CAPTION_PROMPT
@@ -38,7 +39,7 @@ def convert(
     text_heads: int | None = None,
 ) -> list[str]:
     """Writes the model and its processor to a new or empty folder, and gives lines that say what was done."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if is_in_use(folder):
         raise InputError(f'"{folder}" is already in use. Give a new or empty folder.')
     weights, settings = read_file(file)
     dropped, kind = drop_disposable(weights), kind_of(weights)
