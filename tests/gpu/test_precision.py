@@ -38,9 +38,9 @@ def test_the_gradient_is_the_cpus(tmp_path, task):
 
 
 def loss_curves(folder, task, steps):
-    """In fp32 and in fp16, with up to ten points each."""
+    """In fp32 and in fp16, with ten points each."""
     for fp16 in (False, True):
-        options = PLAIN | {"max_steps": steps, "logging_steps": max(1, steps // 10), "fp16": fp16}
+        options = PLAIN | {"max_steps": steps, "logging_steps": steps // 10, "fp16": fp16}
         options |= {"learning_rate": 1e-3, "dataloader_num_workers": 0}
         options |= {"itc_momentum": 0.9, "itc_queue_size": 16} if task == "retrieval" else {}
         trainer = trainer_for(folder / str(fp16), DATA[task](64), None, task, start_for(task), **options)
@@ -51,7 +51,7 @@ def loss_curves(folder, task, steps):
 
 @pytest.mark.parametrize("task", DATA)
 def test_the_first_fp16_steps_follow_an_fp32_run(tmp_path, task):
-    fp32, fp16 = loss_curves(tmp_path, task, 4)
+    fp32, fp16 = loss_curves(tmp_path, task, 10)
     assert fp16 == pytest.approx(fp32, rel=0.05)
 
 
